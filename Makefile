@@ -55,7 +55,7 @@ test-system:
 
 .venv/.torch: | system
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+	$(PIP) torch==2.14.0
 	touch $@
 
 .venv/.installed: .venv/.torch $(BUILD_INPUTS)
@@ -64,7 +64,7 @@ test-system:
 
 .venv/.dev: .venv/.installed requirements/dev.txt requirements/gpu.txt | test-system
 	$(PIP) -r requirements/dev.txt
-	$(PIP) --no-deps vllm==0.32.0
+	$(PIP) --no-deps vllm==0.36.0
 	$(PIP) --no-deps --upgrade --target .venv/sources -c requirements/gpu.txt transformer-engine
 	command -v nvcc >/dev/null || $(PIP) "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*"
 	touch $@
@@ -74,5 +74,5 @@ test-system:
 	$(PYTHON) -m venv .venv-verl
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
 		> "$$(.venv-verl/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	.venv-verl/bin/pip install --quiet --no-warn-conflicts torch==2.13.0 verl==0.9.1 transformers==5.10.4
+	.venv-verl/bin/pip install --quiet --no-warn-conflicts torch==2.14.0 verl==0.9.1 transformers==5.10.4
 	touch $@

@@ -1,8 +1,16 @@
 """Whether a model's layers can run on a tree of tokens, as the learner and the builtin engine would like."""
 
+import copy
 from typing import Any
 
+import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def without_weights(config: Any) -> Any:
+    """The model on the meta device, which has its shapes and its methods."""
+    with torch.device("meta"):
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](copy.deepcopy(config))
 
 
 def sliding_window(config: Any) -> int | None:
@@ -14,11 +22,11 @@ def tree_obstacle(config: Any, max_context: int) -> str | None:
     """Why the model needs one sequence at a time, as the end of a sentence that starts with its name."""
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds or model_class._is_stateful:
-        return f"has {min(kinds, default='recurrent')} layers"
+    if kinds:
+        return f"has {min(kinds)} layers"
     if getattr(config, "attn_logit_softcapping", None):
         return "caps its attention scores"
-    if not (model_class._supports_sdpa and model_class._supports_attention_backend):  # as with sinks, or ALiBi
+    if own_attention(config) != "sdpa" or not model_class.is_backend_compatible():  # as with sinks, or ALiBi
         return "has an attention of its own"
     if (window := sliding_window(config)) and window < max_context:
         return f"has a sliding window of {window} tokens, which is less than rollout.max_context"
@@ -26,9 +34,10 @@ def tree_obstacle(config: Any, max_context: int) -> str | None:
 
 
 def own_attention(config: Any) -> str:
-    """Transformers' fastest attention that is exact for this model without flash-attn. Its sdpa drops a soft cap."""
-    capped = getattr(config, "attn_logit_softcapping", None)
-    return "sdpa" if MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._supports_sdpa and not capped else "eager"
+    """Transformers' fastest attention that is exact for this model without flash-attn."""
+    if getattr(config, "attn_logit_softcapping", None):  # sdpa would drop the cap
+        return "eager"
+    return str(without_weights(config).get_correct_attn_implementation(None))
 
 
 def refuse_extras(options: dict[str, Any]) -> None:

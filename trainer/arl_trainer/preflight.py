@@ -170,10 +170,10 @@ def load_side_models(config: Config, device: torch.device) -> None:
 
 def _check_architecture(pretrained: Pretrained) -> None:
     model_class, config = pretrained.model_class, pretrained.config
-    if (
-        config.get_text_config() is not config
-        or "past_key_values" not in inspect.signature(model_class.forward).parameters
-    ):
+    is_text_only = config.get_text_config() is config
+    has_attention = hasattr(config, "num_attention_heads") and not getattr(config, "is_encoder", False)
+    has_cache = "cache" in inspect.signature(model_class.forward).parameters
+    if not (is_text_only and has_attention and has_cache):
         raise UsageError(
             f"{pretrained.name} ({config.model_type}) cannot be trained, which needs a text-only model with a cache of "
             "keys and values. Choose another, such as Llama, Qwen2 or Qwen3."

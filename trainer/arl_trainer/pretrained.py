@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from arl_trainer.architecture import without_weights
 from arl_trainer.errors import UsageError, suggest
 from arl_trainer.weight_files import write_weights
 
@@ -66,9 +67,7 @@ class Pretrained:
 
     def shapes(self) -> dict[str, torch.Size]:
         """Every parameter's name and shape, in the model's order. A tied head is left out."""
-        with torch.device("meta"):
-            model = self.model_class(copy.deepcopy(self.config))
-        return {name: parameter.shape for name, parameter in model.named_parameters()}
+        return {name: parameter.shape for name, parameter in without_weights(self.config).named_parameters()}
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""

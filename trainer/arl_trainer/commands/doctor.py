@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 # The versions of docker/Dockerfile. They repeat requirements/gpu.txt, which is not in the wheel.
 PINS = {
-    "torch": "2.13.0",
-    "triton": "3.7.1",
-    "transformers": "5.19.0",
+    "torch": "2.14.0",
+    "triton": "3.8.0",
+    "transformers": "5.27.1",
     "megatron-core": "0.19.2",
-    "vllm": "0.32.0",
+    "vllm": "0.36.0",
     "transformer-engine": "2.21.0",
     "flash-attn-4": "4.0.0b43",
     "liger-kernel": "0.8.7",

@@ -38,16 +38,18 @@ class PackedModel(torch.nn.Module):
         self.pack_tokens = 1 if obstacle and config.learner.fsdp else config.learner.pack_tokens
         self._settings, self._recomputes = config.learner, False
         self.dtype = getattr(torch, config.model.dtype)
+        self.attention = TREE if self.takes_trees else own_attention(architecture)
         self.lm, report = AutoModelForCausalLM.from_pretrained(
             config.model.name,
             dtype=self.dtype if self.dtype == torch.float32 else "auto",  # as stored, the weights stay memory-mapped
-            attn_implementation=TREE if self.takes_trees else own_attention(architecture),
+            attn_implementation=self.attention,
             output_loading_info=True,
         )
         if report["missing_keys"]:  # Transformers fills them at random, and differently on each rank
             raise UsageError(f"The weights of {config.model.name} lack {min(report['missing_keys'])}.")
         if config.learner.attention != "torch":
-            self.lm.set_attn_implementation(flash_attention())
+            self.attention = flash_attention()
+            self.lm.set_attn_implementation(self.attention)
         if config.learner.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 

@@ -98,7 +98,7 @@ class TransformersNetwork(Network):
         return [*kept, *moments, *self._reference.values()], scratch
 
     def kernels(self) -> dict[str, str]:
-        return {"attention": self._model.lm.config._attn_implementation, "fp8": "off"}
+        return {"attention": self._model.attention, "fp8": "off"}
 
     def save(self, folder: Path) -> None:
         dcp.save(self._state(), checkpoint_id=folder)

@@ -153,8 +153,8 @@ class BuiltinEngine:
         """Bring the sequence's own cache up to its tip. Recurrent layers go on only one token at a time."""
         unseen = torch.tensor([[*sequence.request.prompt, *sequence.tokens][sequence.past_length :]])
         for tokens in [unseen] if sequence.past is None else unseen.split(1, dim=1):
-            out = self._model(tokens.to(self._device), past_key_values=sequence.past, use_cache=True, logits_to_keep=1)
-            sequence.past, sequence.past_length = out.past_key_values, len(sequence.path)
+            out = self._model(tokens.to(self._device), cache=sequence.past, use_cache=True, logits_to_keep=1)
+            sequence.past, sequence.past_length = out.cache, len(sequence.path)
         logits: Tensor = out.logits[0, -1]
         return logits
 

@@ -19,11 +19,9 @@ def environment(**changes):
     return variables | {"PYTHONPATH": paths} | changes
 
 
-def python(*arguments, check=True, **variables):
+def python(*arguments, check=True, cwd=ROOT, **variables):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(
-        command, cwd=ROOT, env=environment(**variables), text=True, capture_output=True, timeout=900
-    )
+    result = subprocess.run(command, cwd=cwd, env=environment(**variables), text=True, capture_output=True, timeout=900)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-9000:]
     return result
 
@@ -39,8 +37,8 @@ def launcher(ranks, port=None):
     return "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address
 
 
-def torchrun(ranks, *arguments, check=True):
-    return python(*launcher(ranks), *arguments, check=check)
+def torchrun(ranks, *arguments, **options):
+    return python(*launcher(ranks), *arguments, **options)
 
 
 @contextmanager

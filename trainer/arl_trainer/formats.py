@@ -8,7 +8,7 @@ FORMAT_VERSION = 1  # of a run folder
 NEUTRAL_KEYS = (
     *("run.dir", "run.steps", "run.budget", "run.sinks", "sft.price", "eval.every", "checkpoint."),
     *(f"env.{key}" for key in ("workers", "timeout", "episodes_per_worker")),
-    *(f"learner.{key}" for key in ("tp", "pp", "fsdp", "recompute", "offload", "liger", "pack_tokens")),
+    *(f"learner.{key}" for key in ("tp", "pp", "fsdp", "recompute", "offload", "liger", "kernels", "pack_tokens")),
     *(f"rollout.{key}" for key in ("tp", "sleep", "urls", "weights_via", "cache_tokens")),
 )
 FREE_KEYS = (*NEUTRAL_KEYS, "eval.", "guard.")  # a resumed run may change these

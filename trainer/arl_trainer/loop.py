@@ -25,14 +25,21 @@ def improve(run: Run, parts: Parts, step: int) -> None:
     with run.phase("measure"):
         parts.give_learner_the_device()
         minibatches = pack_step(batch.kept, config, learner.layout, step)
-        minibatches, idle = set_aside(
-            idle_turns(batch.kept, config), trained_turns(batch.kept), minibatches, learner.layout
-        )
+        turns = trained_turns(batch.kept)
+        minibatches, idle = set_aside(idle_turns(batch.kept, config), turns, minibatches, learner.layout)
         passes = learner.measure(minibatches, needs_of(config.algorithm, len(minibatches)), temperature, idle)
         samples = parts.collector.ranks.agreed(lambda: score(batch.kept, passes, config))
         probe_gap = learner.gap(batch.probe, temperature)
+        updates = minibatches * config.algorithm.epochs
+        loss = config.loss_at(step)
+        noise_clipped = 0.0  # a lone update's ratio is exactly 1
+        if len(updates) > 1 and config.algorithm.clips:
+            assert passes.old_policy is not None
+            tokens = sum(minibatch.distinct_tokens for minibatch in minibatches)
+            noise_clipped = learner.noise_clipped(turns, passes.old_policy, loss, temperature, tokens)
+        run.record_rounding(noise_clipped)
     with run.phase("update"):
-        updates, loss, rate = minibatches * config.algorithm.epochs, config.loss_at(step), run.rate(step)
+        rate = run.rate(step)
         stats = learner.update(updates, samples, loss, temperature=temperature, lr=rate * config.learner.lr)
         stats = learner.update_critic(updates, samples, loss, stats, lr=rate * config.learner.critic_lr)
     run.record_training(step, batch, passes, samples, stats, probe_gap)

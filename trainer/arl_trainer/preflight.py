@@ -4,12 +4,13 @@ import importlib.util
 import inspect
 import re
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 import transformers
 
 from arl_kernels.adapters._transformers import head_options
-from arl_kernels.backward import cpu_has_bf16
+from arl_trainer import precision
 from arl_trainer.algorithms.plugins import check_plugins
 from arl_trainer.architecture import sliding_window
 from arl_trainer.config.files import replace
@@ -24,6 +25,7 @@ from arl_trainer.rollout.demonstration_files import read_demonstrations
 from arl_trainer.rollout.demonstrations import demonstrate
 from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.strategies import strategy_prompt
+from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.sinks import check_sinks
 from arl_trainer.tasks import evaluation_sources, training_sources
 
@@ -91,8 +93,11 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
     if rollout.cache_tokens < context:
         raise UsageError(f"rollout.cache_tokens is {rollout.cache_tokens}, but one turn may need {context}. Raise it.")
     if config.model.dtype == "auto":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False) if device.type == "cuda" else cpu_has_bf16()
-        config = replace(config, "model", dtype="bfloat16" if fast else "float32")
+        stored = RunFolder(Path(config.run.dir)).stored_config()  # a resumed run keeps its type
+        dtype = stored.model.dtype if stored else precision.automatic_dtype(config, model, device)
+        config = replace(config, "model", dtype=dtype)
+    if config.learner.fp8 != "none" and config.model.dtype == "float16":  # FP8 then runs only in the recomputation
+        config = replace(config, "learner", recompute=True)
     if rollout.weights_via == "auto":
         config = replace(config, "rollout", weights_via="nccl" if device.type == "cuda" else "folder")
     lag = int(bool(rollout.urls)) if rollout.lag is None else rollout.lag
@@ -101,8 +106,7 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
 
 def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
     learner = config.learner
-    if learner.attention != "torch" and config.model.dtype != "bfloat16":
-        raise UsageError(f"learner.attention is {learner.attention}, which needs bf16. Pass --model.dtype bfloat16.")
+    precision.check_dtype(config, pretrained.config)
     if learner.backend == "megatron":
         megatron_support.check_supported(config, pretrained)
     elif learner.liger:

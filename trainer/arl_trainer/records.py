@@ -142,5 +142,6 @@ class UpdateStats:
     clipped: tuple[float, ...]  # the share of tokens that a bound held
     tokens: int  # that went through the model in all the steps, prompts included
     scores: Scores  # each token as its last training pass saw it
+    loss_scale: float | None = None  # in float16, after the last step
     value_losses: tuple[float, ...] = ()
     critic_grad_norms: tuple[float, ...] = ()

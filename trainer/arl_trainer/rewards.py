@@ -46,6 +46,8 @@ class Scorer:
 
     def __init__(self, settings: RewardConfig, dtype: str, device: torch.device) -> None:
         self._settings, self._judges, name = settings, settings.source == "judge", settings.model
+        if dtype == "float16":  # some models overflow it, and a reward enters no ratio
+            dtype = "bfloat16"
         loader: Any = AutoModelForCausalLM if self._judges else AutoModelForSequenceClassification
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(name)

@@ -146,6 +146,10 @@ class AlgorithmConfig(Section):
         return self
 
     @property
+    def clips(self) -> bool:
+        return self.objective in ("ppo", "gspo", "cispo")
+
+    @property
     def needs_critic(self) -> bool:
         return self.estimator in ("gae", "bilevel-gae")
 

@@ -37,8 +37,9 @@ class RunConfig(Section):
 class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)]
     """A Hugging Face hub name, or a folder."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in; auto is bfloat16 where the device is fast at it. Master weights are float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """What the engine and the learner compute in. auto is the fastest type whose rounding stays inside the clip band.
+    float16 scales the loss. Master weights are float32."""
     template_kwargs: dict[str, Any] = {}
     """A table for the chat template, such as enable_thinking."""
 
@@ -183,7 +184,10 @@ class LearnerConfig(Section):
     attention: Literal["torch", "flash", "cudnn"] = "torch"
     """The attention kernel. Under Megatron, flash and cudnn run through Transformer Engine's layers."""
     fp8: Literal["none", "mxfp8", "blockwise"] = "none"
-    """Megatron's FP8 recipe for the linear layers: mxfp8 on B200, blockwise on H100."""
+    """Megatron's FP8 recipe for the linear layers: mxfp8 on B200, blockwise on H100. In float16 it computes only the
+    gradient, and turns recompute on."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """What computes log-probs and the loss: auto is the Triton kernels on a GPU, and the C++ ones on a CPU."""
     liger: bool = False
     """Use Liger's SwiGLU, and under transformers also its norm and RoPE."""
     recompute: bool = False

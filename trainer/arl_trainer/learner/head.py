@@ -21,9 +21,11 @@ class OutputLayer:
     softcap: float | None = None
     vocab_size: int | None = None
     group: dist.ProcessGroup | None = None
+    backend: str = "auto"  # of arl_kernels
 
     def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("bias", "logit_scale", "softcap", "vocab_size", "group")}
+        names = ("bias", "logit_scale", "softcap", "vocab_size", "group", "backend")
+        return {name: getattr(self, name) for name in names}
 
 
 def score_batch(hidden: Tensor, layer: OutputLayer, batch: Batch, temperature: float) -> Scores:
@@ -70,7 +72,9 @@ def batch_loss(
     # against the fused call's 3 on all of them.
     if 4 * len(_distinct_rows(batch)[0][0]) < 3 * len(places):
         scores = score_batch(hidden, layer, batch, temperature)
-        loss, stats = arl_kernels.policy_loss(scores.logprobs, entropy=scores.entropy, **keywords)
+        loss, stats = arl_kernels.policy_loss(
+            scores.logprobs, entropy=scores.entropy, backend=layer.backend, **keywords
+        )
         return loss, stats, scores
     rows = hidden.index_select(0, batch.predictors)
     loss, stats = arl_kernels.fused_policy_loss(

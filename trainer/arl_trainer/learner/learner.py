@@ -1,6 +1,6 @@
 """The learner: scores a step's packs and updates on them, whatever the backend."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arl_kernels import LossConfig
+from arl_trainer.learner import rounding
 from arl_trainer.learner.critic import value_loss, values_of
 from arl_trainer.learner.head import OutputLayer, batch_loss, score_batch
+from arl_trainer.learner.loss_scale import LossScale
 from arl_trainer.learner.network import Network
 from arl_trainer.learner.offload import Parked
 from arl_trainer.learner.packing import Batch, Minibatch, pack
 from arl_trainer.records import Needs, Passes, Samples, Scores, Turn, UpdateStats
+
+_MinibatchHead = Callable[[Minibatch, Tensor, Batch, Tensor, OutputLayer], Tensor]
 
 
 class Learner:
@@ -25,6 +29,8 @@ class Learner:
         self.policy, self.critic, self.layout, self.device = policy, critic, policy.layout, policy.device
         self._offload = offload
         self._parked: list[Parked] = []
+        self._networks = [network for network in (policy, critic) if network is not None]
+        self._loss_scales = {network: LossScale() for network in self._networks if network.dtype == torch.float16}
 
     def measure(
         self, minibatches: Sequence[Minibatch], needs: Needs, temperature: float, idle: Sequence[Minibatch] = ()
@@ -45,24 +51,26 @@ class Learner:
         seen = torch.zeros(2, len(samples.advantages), device=self.device)
         totals = torch.zeros(len(minibatches), 2, device=self.device)
 
-        def head(number: int, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
-            minibatch = minibatches[number]
+        def head(minibatch: Minibatch, total: Tensor, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
             share, stats, scores = batch_loss(hidden, layer, batch, minibatch, samples, loss, temperature)
             clipped = (stats.clipped_low + stats.clipped_high) / minibatch.num_tokens
-            totals[number] += torch.stack([share.detach(), clipped])
+            total += torch.stack([share.detach(), clipped])
             seen[:, batch.places] = torch.stack([scores.logprobs, scores.entropy]).detach()
             return share
 
-        norms = [
-            self.policy.train(minibatch.batches, partial(head, number), lr)
-            for number, minibatch in enumerate(minibatches)
-        ]
+        norms = [self._step(self.policy, *pair, head, lr) for pair in zip(minibatches, totals, strict=True)]
         losses, clipped = self._total(totals).T.tolist()
         logprobs, entropy = self._total(seen)
         scores = Scores(logprobs=logprobs, entropy=entropy)
         tokens = sum(minibatch.distinct_tokens for minibatch in minibatches)
+        loss_scale = self._loss_scales.get(self.policy)
         return UpdateStats(
-            losses=tuple(losses), grad_norms=tuple(norms), clipped=tuple(clipped), tokens=tokens, scores=scores
+            losses=tuple(losses),
+            grad_norms=tuple(norms),
+            clipped=tuple(clipped),
+            tokens=tokens,
+            scores=scores,
+            loss_scale=None if loss_scale is None else loss_scale.value,
         )
 
     def update_critic(
@@ -73,12 +81,12 @@ class Learner:
             return stats
         totals = torch.zeros(len(minibatches), device=self.device)
 
-        def head(number: int, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
-            share = value_loss(values_of(hidden, layer, batch), batch, minibatches[number], samples, loss)
-            totals[number] += share.detach()
+        def head(minibatch: Minibatch, total: Tensor, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
+            share = value_loss(hidden, layer, batch, minibatch, samples, loss)
+            total += share.detach()
             return share
 
-        norms = [self.critic.train(one.batches, partial(head, number), lr) for number, one in enumerate(minibatches)]
+        norms = [self._step(self.critic, *pair, head, lr) for pair in zip(minibatches, totals, strict=True)]
         return replace(stats, value_losses=tuple(self._total(totals).tolist()), critic_grad_norms=tuple(norms))
 
     def gap(self, turns: Sequence[Turn], temperature: float) -> float | None:
@@ -89,19 +97,36 @@ class Learner:
         ours = self._score(packed[0].num_tokens, temperature, packed, reference=False).logprobs
         return (ours - torch.tensor([logprob for turn in turns for logprob in turn.logprobs])).abs().mean().item()
 
+    def noise_clipped(
+        self, turns: Sequence[Turn], old: Scores, loss: LossConfig, temperature: float, tokens: int
+    ) -> float:
+        """The share of turns that rounding alone puts outside the clip band. Call it before the weights change.
+
+        `tokens` is the size of one pass over the step, of which a small part is scored again.
+        """
+        sample = rounding.pack_sample(turns, old.logprobs, self.layout, tokens)
+        with rounding.rounded_anew(self.policy.embedding):
+            again = self._score(len(old.logprobs), temperature, [sample], reference=False)
+        return rounding.share_outside(turns, old.logprobs, again.logprobs, sample, loss)
+
     def begin_rl(self) -> None:
         """The policy as it stands becomes the reference, and the critic's start."""
         self.policy.begin_rl()
         if self.critic is not None:
             self.critic.copy_trunk(self.policy)
+        for loss_scale in self._loss_scales.values():  # RL's gradients are of another size than cloning's
+            loss_scale.reset()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.policy.weights()
 
+    def unmerged_weights(self, *, only_trainable: bool = False) -> Iterator[tuple[str, Tensor]]:
+        return self.policy.unmerged_weights(only_trainable=only_trainable)
+
     def rest(self) -> None:
         """Make room on the device. Until `wake`, only `weights` may be called."""
         if self._offload:
-            self._parked += [Parked(*network.idle()) for network in (self.policy, self.critic) if network]
+            self._parked += [Parked(*network.idle()) for network in self._networks]
         torch.cuda.empty_cache()  # vLLM allocates outside torch's cache
 
     def wake(self) -> None:
@@ -109,15 +134,32 @@ class Learner:
             self._parked.pop().restore()
 
     def save(self, folder: Path) -> None:
-        self.policy.save(folder)
-        if self.critic is not None:
-            (folder / "critic").mkdir(exist_ok=True)
-            self.critic.save(folder / "critic")
+        for network in self._networks:
+            own = self._folder_of(network, folder)
+            own.mkdir(exist_ok=True)
+            network.save(own)
+            if network in self._loss_scales and dist.get_rank() == 0:
+                self._loss_scales[network].save(own)
 
     def load(self, folder: Path) -> None:
-        self.policy.load(folder)
-        if self.critic is not None:
-            self.critic.load(folder / "critic")
+        for network in self._networks:
+            own = self._folder_of(network, folder)
+            network.load(own)
+            if network in self._loss_scales:
+                self._loss_scales[network].load(own)
+
+    def _folder_of(self, network: Network, checkpoint: Path) -> Path:
+        return checkpoint if network is self.policy else checkpoint / "critic"
+
+    def _step(self, network: Network, minibatch: Minibatch, total: Tensor, head: _MinibatchHead, lr: float) -> float:
+        """Take one optimizer step, and return the gradient's norm. `head` adds its batches' figures to `total`."""
+
+        def attempt(scale: float) -> float:
+            total.zero_()
+            return network.train(minibatch.batches, lambda *states: scale * head(minibatch, total, *states), lr, scale)
+
+        loss_scale = self._loss_scales.get(network)
+        return attempt(1.0) if loss_scale is None else loss_scale.run(attempt)
 
     @torch.no_grad()
     def _values(self, minibatches: Sequence[Minibatch]) -> Tensor:

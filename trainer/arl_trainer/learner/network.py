@@ -20,6 +20,8 @@ class Network(ABC):
 
     layout: Layout
     device: torch.device
+    dtype: torch.dtype
+    embedding: torch.nn.Module | None  # None on a later pipeline stage
     note: str | None = None  # for the log
     reports: bool = True  # false on a rank whose results are a copy of another's
 
@@ -28,9 +30,10 @@ class Network(ABC):
         """Run the model or its reference over the batches, and call `head` wherever hidden states come out."""
 
     @abstractmethod
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float) -> float:
+    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         """Step on the sum of the losses of every rank's batches, and return the gradient's norm before clipping.
 
+        The losses come multiplied by `loss_scale`, which the norm and the step divide out.
         If the norm is not finite, the weights and the optimizer stay as they were.
         """
 
@@ -45,6 +48,10 @@ class Network(ABC):
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors one at a time, under Hugging Face names. A tied head is left out."""
+
+    def unmerged_weights(self, *, only_trainable: bool) -> Iterator[tuple[str, Tensor]]:
+        """The same, but LoRA's adapters stay apart, under PEFT's names."""
+        return self.weights()
 
     @abstractmethod
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:

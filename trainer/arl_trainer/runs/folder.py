@@ -44,16 +44,24 @@ class RunFolder:
                 f"{self.path} holds a trained model but no checkpoint to resume from. Pass another --run.dir, "
                 f"with --model.name {self.model} to go on from that model."
             )
-        if done is None and len(self._metric_lines()) <= 1:
-            return  # no RL step has run, so the settings may still be corrected
-        # The checkpoint's own copy, since config.toml may be the very file that was edited.
-        stored = load_config(str(self._config if done is None else self.checkpoint(done) / self._config.name))
+        stored = self.stored_config()
+        if stored is None:
+            return
         values = {key: (_value(stored, key), _value(config, key)) for key in KEYS if not key.startswith(FREE_KEYS)}
         if changes := [f"  {key}: {old!r} -> {new!r}" for key, (old, new) in values.items() if old != new]:
             opening = f"{self.path} holds a run with other settings:"
             raise UsageError("\n".join([opening, *changes, "Restore them to resume it, or pass another --run.dir."]))
         if (done or 0) > config.run.steps:
             raise UsageError(f"{self.path} is already at step {done}. Pass --run.steps {done} or more.")
+
+    def stored_config(self) -> Config | None:
+        """The settings that a resume must keep. Before the first RL step there are none, so they may be corrected."""
+        if not self._config.exists():
+            return None
+        done = self.last_checkpoint()
+        if done is not None:  # the checkpoint's own copy, since config.toml may be the very file that was edited
+            return load_config(str(self.checkpoint(done) / self._config.name))
+        return load_config(str(self._config)) if len(self._metric_lines()) > 1 else None
 
     @contextmanager
     def claimed(self, config: Config) -> Iterator[None]:

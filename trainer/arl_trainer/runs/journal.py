@@ -48,6 +48,9 @@ class Journal:
         episodes = [*readable(episodes_of(batch.kept), samples), *readable(batch.failed)]
         self._folder.write_episodes("train", step, episodes)
 
+    def record_rounding(self, noise_clipped: float) -> None:
+        self._metrics["noise_clipped"] = noise_clipped
+
     def record_background(self, seconds: float | None) -> None:
         if seconds is not None:  # it overlaps the other phases, so it is no part of the step's time
             self._metrics["time/background"] = seconds

@@ -90,6 +90,8 @@ def training_metrics(
         "grad_norm": _mean(stats.grad_norms),
         "skipped_updates": sum(not math.isfinite(norm) for norm in stats.grad_norms + stats.critic_grad_norms),
     }
+    if stats.loss_scale is not None:
+        metrics["loss_scale"] = stats.loss_scale
     if passes.reference is not None:
         metrics["kl"] = (before.logprobs - passes.reference.logprobs).mean().item()
     if samples.value_targets is not None and samples.old_values is not None:

@@ -63,11 +63,14 @@ class Run(Journal):
                 log = stack.enter_context(progress_view())
                 sink = stack.enter_context(open_sinks(config.run.sinks, folder.path, config.model_dump(), log.say))
             signal = stack.enter_context(stop_requests())
+            kernels = choose(config.learner.kernels, ranks.device)
             log.say(
                 f"Training {config.model.name} on {', '.join(config.env.members())} with {config.algorithm.preset}, "
-                f"in {config.model.dtype} on {ranks.size} × {ranks.device.type}, with {choose('auto', ranks.device)}.\n"
+                f"in {config.model.dtype} on {ranks.size} × {ranks.device.type}, with {kernels}.\n"
                 f"Run folder: {folder.path}"
             )
+            if ranks.device.type == "cuda" and config.rollout.engine == "builtin":
+                log.say("The builtin engine is slow on a GPU. Install vLLM, and pass --rollout.engine vllm.")
             yield cls(config, folder, ranks, log, sink, signal)
 
     def is_due(self, step: int, every: int) -> bool:

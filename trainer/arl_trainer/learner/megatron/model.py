@@ -119,6 +119,7 @@ def transformer_config(config: Config, pretrained: Pretrained, device: torch.dev
         qk_layernorm=source.model_type == "qwen3",
         hidden_dropout=0.0,
         attention_dropout=0.0,
+        fp16=dtype == torch.float16,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         pipeline_dtype=dtype,

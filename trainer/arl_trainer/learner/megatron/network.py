@@ -1,5 +1,6 @@
 """Runs packed batches through Megatron's pipeline schedule."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from queue import Queue
@@ -15,8 +16,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from arl_trainer.config.schema import Config
+from arl_trainer.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.megatron import support, transformer_engine
+from arl_trainer.learner.megatron import shifted_state, support, transformer_engine
 from arl_trainer.learner.megatron.model import build_model
 from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.weights import WeightMap
@@ -38,6 +40,8 @@ class MegatronNetwork(Network):
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         self.device, self._vocab_size = ranks.device, pretrained.config.vocab_size
         self._tp = parallel_state.get_tensor_model_parallel_group()
+        self._ranks = ranks
+        self._kernels = config.learner.kernels
         self._uses_te = config.learner.attention != "torch"
         self._pack_multiple = config.learner.tp * (1 if config.learner.fp8 == "none" else support.FP8_PACK_MULTIPLE)
         self.reports = self._tp.rank() == 0
@@ -49,6 +53,8 @@ class MegatronNetwork(Network):
         )
 
         self._policy = build_model(config, pretrained, self.device, critic=critic)
+        self.dtype = self._policy.config.params_dtype
+        self.embedding = self._policy.embedding if self._policy.pre_process else None
         self._reference = None
         if not critic:  # which gets its weights from the policy or from a checkpoint
             self._map = WeightMap(self._policy, pretrained)
@@ -63,11 +69,11 @@ class MegatronNetwork(Network):
         model = self._reference if reference else self._policy
         self._schedule(model, model, batches, head, forward_only=True)
 
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float) -> float:
+    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._wrapped.zero_grad_buffer()
         self._optimizer.megatron.zero_grad()
         self._schedule(self._wrapped, self._policy, batches, head, forward_only=False)
-        return self._optimizer.step(lr)
+        return self._optimizer.step(lr, loss_scale)
 
     @torch.no_grad()
     def begin_rl(self) -> None:
@@ -106,10 +112,29 @@ class MegatronNetwork(Network):
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._state(loading=True), str(folder))
         self._policy.load_state_dict(state["policy"])
+        self._repair(state["optimizer"], folder)
         self._optimizer.load_state_dict(state["optimizer"])
         if self._reference is not None:
             wanted = self._reference.sharded_state_dict(metadata=_metadata())
             self._reference.load_state_dict(dist_checkpointing.load(wanted, str(folder / "reference")))
+
+    def _repair(self, state: dict[str, Any], folder: Path) -> None:
+        """Check the optimizer's state against the policy, which is already loaded. See shifted_state.py."""
+        buckets = self._optimizer.buckets(state)
+        own = [shifted_state.repair(slots) for slots in buckets if not shifted_state.is_consistent(slots)]
+        losses = [lost for of_rank in self._ranks.gather(own) for lost in of_rank]
+        if None in losses:
+            raise UsageError(
+                f"The optimizer's state in {folder} does not match its weights. If version 0.1.0 saved it with "
+                "learner.pp above 1, resume once with the learner.tp and learner.pp of its config.toml, which "
+                "repairs it. Otherwise move it away to resume from before it."
+            )
+        if losses and self._ranks.is_first:
+            warnings.warn(
+                f"{folder} held optimizer state at the wrong offsets, which is now repaired. Up to {max(losses)} "
+                "entries of a rank's bucket were never saved, so their moments start from 0.",
+                stacklevel=1,
+            )
 
     def _state(self, *, loading: bool) -> dict[str, Any]:
         policy = self._policy.sharded_state_dict(metadata=_metadata())
@@ -127,7 +152,9 @@ class MegatronNetwork(Network):
                     hidden = tensor_parallel.gather_from_sequence_parallel_region(
                         hidden, tensor_parallel_output_grad=False
                     )
-                layer = OutputLayer(weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp)
+                layer = OutputLayer(
+                    weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp, backend=self._kernels
+                )
                 return head(batch, hidden[:, 0], layer), hidden.new_ones((), dtype=torch.int32), {}
 
             tokens, packing = _as_sequences(batch, self._pack_multiple)

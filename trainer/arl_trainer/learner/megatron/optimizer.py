@@ -1,6 +1,7 @@
 """Megatron's distributed optimizer, which keeps float32 master weights sharded over the data-parallel ranks."""
 
 import math
+from itertools import count
 from typing import Any
 
 import torch
@@ -8,14 +9,19 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from arl_trainer.config.schema import Config
+from arl_trainer.learner.loss_scale import unscale_and_clip_factor
+from arl_trainer.learner.megatron.shifted_state import Slot
 
 
 class Optimizer:
     def __init__(self, config: Config, model: Any) -> None:
+        _keep_bucket_padding(model)
+        self._buffers = model.buffers
+        self._max_grad_norm = config.learner.max_grad_norm
+        # Megatron is not told of float16, and does not clip: `step` unscales and clips in one pass.
         settings = OptimizerConfig(
             lr=config.learner.lr,
             weight_decay=config.learner.weight_decay,
-            clip_grad=config.learner.max_grad_norm,
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
@@ -38,14 +44,19 @@ class Optimizer:
         moments = [state[name] for state in self._adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
         return moments + [master for group in self._sharded.shard_fp32_from_float16_groups for master in group]
 
-    def step(self, lr: float) -> float:
-        """Return the gradient's norm. Megatron itself would step on NaN, unless it is scaling an fp16 loss."""
+    def step(self, lr: float, loss_scale: float) -> float:
+        """Return the gradient's norm. Megatron's own step would go on with NaN."""
         self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
-        if math.isfinite(norm):
-            for group in self.megatron.param_groups:
-                group["lr"] = lr
-            self.megatron.step()
+        norm = float(self.megatron.get_grad_norm()) / loss_scale
+        if not math.isfinite(norm):
+            return norm
+        factor = unscale_and_clip_factor(norm, self._max_grad_norm, loss_scale)
+        grads = [master.grad for master in self._sharded.get_parameters() if master.grad is not None]
+        if grads and factor != 1:
+            torch._foreach_mul_(grads, factor)
+        for group in self.megatron.param_groups:
+            group["lr"] = lr
+        self.megatron.step_with_ready_grads()
         return norm
 
     def reset(self) -> None:
@@ -55,6 +66,17 @@ class Optimizer:
         for group in self._adam.param_groups:
             if "step" in group:  # where the fused optimizers count
                 group["step"] = 0
+
+    def buckets(self, state: dict[str, Any]) -> list[list[Slot]]:
+        """Pair each parameter with its part of a loaded state, which lists them in the buffers' order."""
+        buckets: dict[tuple[int, int], list[Slot]] = {}
+        numbers = count()
+        for buffer_number, buffer in enumerate(self._buffers):
+            for weight, (start, _, bucket_number) in buffer.param_index_map.items():
+                offset = start - buffer.buckets[bucket_number].offset
+                slot = Slot(weight, offset, state["param_state"][next(numbers)])
+                buckets.setdefault((buffer_number, bucket_number), []).append(slot)
+        return list(buckets.values())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.megatron.load_state_dict(state)
@@ -74,3 +96,11 @@ class Optimizer:
         read = self._sharded._get_main_param_and_optimizer_states
         write = self._sharded._set_main_param_and_optimizer_states
         self._sharded._set_main_param_and_optimizer_states = lambda key, tensors: write(key, read(key) | tensors)
+
+
+def _keep_bucket_padding(model: Any) -> None:
+    """To save, Megatron-Core 0.16 joins the buckets without their padding, but finds parameters as if it were there."""
+    for buffer in model.buffers:
+        buffer.numel_unpadded = buffer.numel
+        for bucket in buffer.buckets:
+            bucket.numel_unpadded = bucket.grad_data.numel()

@@ -75,7 +75,8 @@ class PackedModel(torch.nn.Module):
             visibility = as_tree(batch, self.dtype) if self.takes_trees else as_sequences(batch)
             hidden = self._hidden(batch.tokens, position_ids=batch.positions[None], **visibility)
         layer = self.lm.get_output_embeddings()
-        output = OutputLayer(weight=layer.weight, bias=layer.bias, **head_options(self.lm.config))
+        options = head_options(self.lm.config)
+        output = OutputLayer(weight=layer.weight, bias=layer.bias, backend=self._settings.kernels, **options)
         return head(batch, hidden, output)
 
     def _hidden(self, tokens: Tensor, **inputs: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from arl_trainer.config.schema import Config
 from arl_trainer.learner.critic import value_layer
+from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import Batch, Layout
@@ -27,6 +28,8 @@ class TransformersNetwork(Network):
         self.device, self._settings = ranks.device, config.learner
         self._model = PackedModel(config)
         self.note = self._model.note
+        self.dtype = self._model.dtype
+        self.embedding = self._model.lm.get_input_embeddings()
         if critic:
             width = self._model.lm.get_output_embeddings().in_features
             self._model.lm.set_output_embeddings(value_layer(width, self._model.dtype))
@@ -60,15 +63,16 @@ class TransformersNetwork(Network):
         if reference:
             self._parameters.exchange(self._reference)
 
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float) -> float:
+    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._parameters.zero_gradient()
         for batch in self._parameters.passes(batches):
             self._model(batch.to(self.device), head).backward()
-        norm = self._parameters.reduce_gradient()
+        norm = self._parameters.reduce_gradient() / loss_scale
         if math.isfinite(norm):
-            if norm > self._settings.max_grad_norm:
+            factor = unscale_and_clip_factor(norm, self._settings.max_grad_norm, loss_scale)
+            if factor != 1:
                 grads = [local(master.grad) for master in self._masters.values() if master.grad is not None]
-                torch._foreach_mul_(grads, self._settings.max_grad_norm / (norm + 1e-6))
+                torch._foreach_mul_(grads, factor)
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._optimizer.step()
@@ -91,6 +95,11 @@ class TransformersNetwork(Network):
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return merged_weights(self._model.lm, self._parameters.whole)
+
+    def unmerged_weights(self, *, only_trainable: bool) -> Iterator[tuple[str, Tensor]]:
+        for name, _ in self._model.lm.named_parameters():
+            if name in self._parameters.trainable or not only_trainable:
+                yield name, self._parameters.whole(name)
 
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:
         kept, scratch = self._parameters.idle()

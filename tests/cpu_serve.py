@@ -18,5 +18,6 @@ if __name__ == "__main__":
 
     plain = ["--enforce-eager", "--compilation-config", json.dumps(vllm_on_cpu.PLAIN["compilation_config"])]
     plain += ["--block-size", str(vllm_on_cpu.PLAIN["block_size"]), "--gpu-memory-utilization", "0.05"]
+    plain += ["--kernel-config", json.dumps(vllm_on_cpu.PLAIN["kernel_config"])]
     sys.argv[1:] = ["serve", *sys.argv[1:], "--host", "127.0.0.1", *plain]
     main()

@@ -6,16 +6,58 @@ The scheduler, the paged and prefix caches, the model code and the weight loader
 import os
 from functools import partialmethod
 from itertools import pairwise
+from unittest import mock
 
+import numpy
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def compute_slot_mapping(table, num_requests, query_starts, positions):
-    owners = torch.arange(num_requests).repeat_interleave(query_starts[: num_requests + 1].diff())
-    positions = positions[: len(owners)]
-    blocks = table.block_table.gpu[owners, positions // table.block_size]
-    table.slot_mapping.gpu[: len(owners)] = blocks * table.block_size + positions % table.block_size
+def scheduled(states, query_starts):
+    """Yield each request's row in the runner's tables, and its tokens' place in the batch."""
+    for state, (start, stop) in zip(states.tolist(), pairwise(query_starts.tolist()), strict=False):
+        yield state, slice(start, stop)
+
+
+def gather_block_table(table, output, states, block_counts, _rows):
+    for row, state in enumerate(states.tolist()):
+        output[row, : block_counts[state]] = table[state, : block_counts[state]]
+
+
+def compute_slot_mapping(table, slots, states, query_starts, positions, block_size, _enabled, padding):
+    slots.fill_(padding)
+    for state, span in scheduled(states, query_starts):
+        slots[span] = table[state, positions[span] // block_size] * block_size + positions[span] % block_size
+
+
+def prepare_prefill_inputs(input_ids, _lookahead, states, query_starts, all_tokens, prefill_lengths, computed):
+    for state, span in scheduled(states, query_starts):
+        if computed[state] < prefill_lengths[state]:
+            input_ids[span] = all_tokens[state, computed[state] :][: span.stop - span.start]
+
+
+def prepare_positions(states, query_starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, (state, span) in enumerate(scheduled(states, query_starts)):
+        lengths[row] = computed[state] + span.stop - span.start
+        positions[span] = torch.arange(computed[state], lengths[row])
+
+
+def insert_sampled_tokens(input_ids, states, last_sampled, query_starts, lengths, prefill_lengths, *_):
+    """Return where each request's logits are. There are no draft tokens."""
+    last = query_starts[1 : len(states) + 1].long() - 1
+    decoding = lengths[: len(states)] > prefill_lengths[states]
+    input_ids[last[decoding]] = last_sampled.flatten()[states[decoding]].to(input_ids.dtype)
+    return last
+
+
+def post_update(states, computed, last_sampled, _counts, sampled, kept, _rejected, query_starts, all_tokens, lengths):
+    for row, (state, span) in enumerate(scheduled(states, query_starts)):
+        computed[state] += span.stop - span.start
+        if kept[row]:
+            last_sampled[state] = sampled[row, 0]
+            all_tokens[state, lengths[state]] = sampled[row, 0]
+            lengths[state] += 1
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -37,9 +79,14 @@ def paged_attention(*, query, key_cache, value_cache, output, query_start_loc, s
         output[start:stop] = result[0].transpose(0, 1)
 
 
-def seeded_sample(logits, seeds):
-    noise = [torch.rand(logits.shape[1], generator=torch.Generator().manual_seed(seed)) for seed in seeds.tolist()]
-    return (logits - (-torch.stack(noise).log()).log()).argmax(1)
+def gumbel_sample(logits, states, temperatures, seeds, positions, *_):
+    """The logits are already divided by the temperature."""
+    scores = logits.to(torch.float64, copy=True)
+    for row, state in enumerate(states.tolist()):
+        if temperatures[state] > 0:
+            chance = numpy.random.default_rng([int(seeds[state]) % 2**64, int(positions[row])])
+            scores[row] += torch.from_numpy(chance.gumbel(size=logits.shape[1]))
+    return scores.argmax(1)
 
 
 def forget_weights(worker, level):
@@ -50,20 +97,39 @@ def forget_weights(worker, level):
 
 # Norms, RoPE and activations then run as plain torch. Small blocks let short prompts hit the prefix cache.
 PLAIN = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}, "block_size": 32}
+PLAIN |= {"kernel_config": {"enable_jit_warmup": False}}
 VARIABLES = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR", "TORCHDYNAMO_DISABLE": "1"}
 
 
-def install_ops():
-    from vllm import _custom_ops
-    from vllm.v1.worker.block_table import BlockTable
+def choose_runner_without_triton():
+    """vLLM has one for other CPUs, and on x86 asks for a build of Triton that is in no registry."""
+    from vllm.platforms.cpu import CpuPlatform
 
-    BlockTable.compute_slot_mapping = compute_slot_mapping
-    _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    _custom_ops.cpu_attn_reshape_and_cache = write_cache
-    _custom_ops.cpu_attention_with_kv_cache = paged_attention
+    check = CpuPlatform.check_and_update_config
+
+    def check_as_if_with_triton(config):
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            check(config)
+
+    CpuPlatform.check_and_update_config = staticmethod(check_as_if_with_triton)
+    CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
+
+
+def install_ops():
+    from vllm import _cpu_ops
+
+    choose_runner_without_triton()
+    _cpu_ops.gather_block_table_cpu = gather_block_table
+    _cpu_ops.compute_slot_mapping_cpu = compute_slot_mapping
+    _cpu_ops.prepare_prefill_inputs_cpu = prepare_prefill_inputs
+    _cpu_ops.prepare_pos_seq_lens_cpu = prepare_positions
+    _cpu_ops.combine_sampled_and_draft_tokens_cpu = insert_sampled_tokens
+    _cpu_ops.post_update_cpu = post_update
+    _cpu_ops.gumbel_sample_cpu = gumbel_sample
+    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _cpu_ops.cpu_attn_reshape_and_cache = write_cache
+    _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     torch.ops._C.init_cpu_memory_env = lambda _: None
-    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(1)
-    torch.ops._C.fused_gumbel_argmax = seeded_sample
 
 
 def install():

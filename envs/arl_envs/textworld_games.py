@@ -50,7 +50,7 @@ class Series:
 
     def _generate(self, number: int) -> Any:
         import textworld.challenges
-        from textworld.generator import QuestGenerationError, make_game
+        from textworld.generator import KnowledgeBase, QuestGenerationError, make_game
 
         seeds = random.Random(f"{self.split} {number}")
         for _ in range(_ATTEMPTS):
@@ -59,6 +59,7 @@ class Series:
             if self.shape is None:  # its test games ask for foods that no training game has
                 settings = {"rewards": "dense", "goal": "detailed", "test": self.split == "test"}
                 return textworld.challenges.CHALLENGES["tw-simple"][1](settings, options)
+            options.kb = KnowledgeBase.default()  # or every attempt parses the rules again
             options.nb_rooms, options.nb_objects, length = self.shape
             chaining = options.chaining  # as `tw-make custom --quest-length` sets it
             chaining.min_length = chaining.max_length = chaining.max_depth = length

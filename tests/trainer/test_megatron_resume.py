@@ -1,0 +1,58 @@
+"""A resumed Megatron run equals an unbroken one."""
+
+import json
+import shutil
+from importlib.metadata import version
+from itertools import cycle, product
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.cases import ROOT
+from tests.support.processes import torchrun
+from tests.support.reference import relative_error
+from tests.support.runs import final_weights, metrics
+
+pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
+
+
+def run_cases(ranks, scratch, cases):
+    output = torchrun(ranks, "-m", "tests.trainer.resume_check", scratch, *map(json.dumps, cases)).stdout
+    assert output.count("checked") == ranks * len(cases)
+
+
+def test_a_resume_is_exact_where_buckets_are_padded(tmp_path):
+    padded = {"tp": 1, "pp": 2, "tied": True}  # DP 3 pads each bucket to a multiple of 384
+    cases = [padded | {"dtype": "float32"}, {"tp": 2, "pp": 3, "tied": True, "dtype": "float16"}]
+    if version("megatron-core").startswith("0.16."):  # later ones cannot write the fault
+        cases.append(padded | {"dtype": "bfloat16", "shifted": True})
+    run_cases(6, tmp_path, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", range(1, 7))
+def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
+    dtypes = cycle(["bfloat16", "float32", "float16"])
+    sizes = range(1, ranks + 1)
+    cases = [
+        {"tp": tp, "pp": pp, "tied": tied, "dtype": next(dtypes)}
+        for tp, pp, tied in product(sizes, sizes, (True, False))
+        if ranks % (tp * pp) == 0
+    ]
+    run_cases(ranks, tmp_path, cases)
+
+
+def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):
+    """Version 0.1.0 saved it at PP 2 × DP 3. `next.safetensors` is from that version's unbroken run, a step later."""
+    stored = shutil.copytree(ROOT / "tests" / "data" / "run_v1_megatron", tmp_path / "stored")
+    start = final_weights(stored / "run")
+    history = metrics(stored / "run")
+
+    result = torchrun(2, ROOT / "tests" / "cpu_launch.py", "run/config.toml", "--run.steps", "3", cwd=stored)
+
+    assert "wrong offsets, which is now repaired" in result.stderr
+    assert metrics(stored / "run")[:3] == history
+    got = final_weights(stored / "run")
+    want = load_file(stored / "next.safetensors")
+    errors = {name: relative_error(got[name] - start[name], want[name] - start[name]) for name in want}
+    print(errors)

@@ -12,6 +12,7 @@ from tests.support import vllm_on_cpu  # noqa: E402
 # Outside the guard, since vLLM's own processes import this file again.
 os.environ |= vllm_on_cpu.VARIABLES | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 vllm_on_cpu.install_ops()
+vllm_on_cpu.replace_nccl()
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from arl_trainer.rollout.engines.servers import SERVE_FLAGS
+from arl_trainer.rollout.engines.client import SERVE_FLAGS
 from tests.support.cases import ROOT
 from tests.support.processes import environment, free_port
 

@@ -132,6 +132,33 @@ def install_ops():
     torch.ops._C.init_cpu_memory_env = lambda _: None
 
 
+class StoreCommunicator:
+    """Stands where NCCL would in a weight transfer. It meets its peer as vLLM does, and sends through their store."""
+
+    def __init__(self, address, port, rank, world_size, device):
+        from vllm.distributed.utils import StatelessProcessGroup
+
+        self.rank = rank
+        self._group = StatelessProcessGroup.create(address, port, rank, world_size)
+
+    def broadcast(self, tensor, src, stream):
+        received = self._group.broadcast_obj(tensor.detach().clone(), src)
+        if self.rank != src:
+            assert (received.shape, received.dtype) == (tensor.shape, tensor.dtype)
+            tensor.copy_(received)
+
+    def destroy(self):
+        self._group = None
+
+
+def replace_nccl(set_attribute=setattr):
+    from vllm.distributed.weight_transfer import nccl_common
+
+    set_attribute(nccl_common, "stateless_init_process_group", StoreCommunicator)
+    for name in ("current_device_index", "current_stream", "empty_cache", "synchronize"):
+        set_attribute(torch.accelerator, name, lambda: None)
+
+
 def install():
     os.environ |= VARIABLES
     import arl_trainer.rollout.engines.vllm  # noqa: F401, I001  (it sets variables that vLLM reads on import)

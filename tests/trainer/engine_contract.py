@@ -10,11 +10,15 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from arl_trainer.adapter import Adapter
 from arl_trainer.ranks import Ranks
 from arl_trainer.rollout.engines.base import Request
 from tests.support import vllm_on_cpu
 from tests.support.reference import plain_logprobs
 from tests.support.runs import resolved
+
+LORA_RANK = 4
+HALF_LORA = {"model__dtype": "float16", "learner__lora_rank": LORA_RANK}
 
 
 def request(prompt, **changes):
@@ -40,11 +44,11 @@ def mixed_requests():
 
 
 @torch.no_grad()
-def check_logprobs(engine, model, requests, version=0):
+def check_logprobs(engine, model, requests, version=0, tolerance=2e-5):
     completions = generate(engine, requests)
     for asked, got in zip(requests, completions, strict=True):
         want, _ = plain_logprobs(model, asked.prompt, got.tokens, asked.temperature)
-        assert_close(torch.tensor(got.logprobs), want.float(), atol=2e-5, rtol=0)
+        assert_close(torch.tensor(got.logprobs), want.float(), atol=tolerance, rtol=0)
         assert (len(got.tokens), got.version) == (asked.max_tokens, version)
     return completions
 
@@ -79,13 +83,40 @@ def check_contract(engine, folder):
     check_logprobs(engine, model, requests, version=2)  # these prompts were cached under the old weights
 
 
+@torch.no_grad()
+def check_adapters(engine, folder):
+    """Against PEFT in float32, for an engine in float16. Each adapter moves the log-probs by far more than that."""
+    from peft import LoraConfig, get_peft_model
+
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    settings = LoraConfig(r=LORA_RANK, lora_alpha=6, target_modules="all-linear")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), settings)
+    layers = {
+        name: (layer.lora_A.default.weight, layer.lora_B.default.weight)
+        for name, layer in adapted.base_model.model.named_modules()
+        if hasattr(layer, "lora_A")
+    }
+    for version in (1, 2, 3):
+        for _, up in layers.values():
+            up.normal_(std=0.2)
+        if version == 2:
+            engine.sleep()
+        halves = {name: (down.half(), up.half()) for name, (down, up) in layers.items()}
+        frozen = ((name, tensor.half()) for name, tensor in base.named_parameters())
+        engine.load_adapter(frozen, Adapter(layers=halves, rank=LORA_RANK, alpha=6), version=version)
+        check_logprobs(engine, adapted, mixed_requests(), version=version, tolerance=0.01)
+        with pytest.raises(AssertionError):
+            check_logprobs(engine, base, mixed_requests(), version=version, tolerance=0.1)
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         vllm_on_cpu.install()
     from arl_trainer.rollout.engines.vllm import VllmEngine
 
-    with Ranks.from_environment().connected():
-        vllm = VllmEngine(*resolved(sys.argv[1], rollout__engine="vllm", rollout__sleep=True))
+    ranks = Ranks.from_environment()
+    with ranks.connected():
+        vllm = VllmEngine(*resolved(sys.argv[1], rollout__engine="vllm", rollout__sleep=True), ranks)
         check_contract(vllm, sys.argv[1])
         vllm.close()
     print("checked")

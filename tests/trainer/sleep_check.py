@@ -17,8 +17,9 @@ if __name__ == "__main__":
     shape = model.config
     tokens = CACHE_BYTES // (2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim * 4)
     settings = {"rollout__engine": "vllm", "rollout__sleep": True, "rollout__cache_tokens": tokens}
-    with Ranks.from_environment().connected():
-        engine = VllmEngine(*resolved(sys.argv[1], **settings))
+    ranks = Ranks.from_environment()
+    with ranks.connected():
+        engine = VllmEngine(*resolved(sys.argv[1], **settings), ranks)
         for version in (1, 2):
             awake, _ = torch.cuda.mem_get_info()
             engine.sleep()

@@ -11,6 +11,7 @@ from arl_trainer.cli import main
 from arl_trainer.commands import doctor
 from arl_trainer.learner.learner import Learner
 from arl_trainer.parts import Parts
+from arl_trainer.rollout.engines.builtin import BuiltinEngine
 from tests.support.cases import ROOT
 from tests.support.runs import flags
 
@@ -50,6 +51,7 @@ def test_the_doctor_lists_every_problem(tiny_model, capsys, monkeypatch):
     assert "does not divide the 3 rank(s)" in failed["layout"]
     assert "pip install '.[liger]'" in failed["packages"]
     assert "Did you mean 'size'?" in failed["environment"]
+    assert "skipped the learner and the engine" in shown.out
     assert "3 problem(s)" in shown.err
     assert "Memory" not in shown.out
 
@@ -80,6 +82,17 @@ def test_a_smoke_test_reports_what_ran_and_leaves_nothing(cloned, tmp_path, caps
     assert re.search(r"first clip +0\.0%", report)
     assert len(re.findall(r" [1-9][\d,]* tokens a second", report)) == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_a_smoke_test_leaves_the_engine_awake(cloned, tmp_path, monkeypatch):
+    """vLLM cannot shut down in its sleep."""
+    calls = []
+    monkeypatch.setattr(BuiltinEngine, "sleep", lambda _: calls.append("sleep"))
+    monkeypatch.setattr(
+        BuiltinEngine, "load_weights", lambda *_, **__: calls.append("wake")
+    )
+    main(["train", "quickstart", "--smoke", *flags(cloned, tmp_path / "run")])
+    assert calls[-2:] == ["sleep", "wake"]
 
 
 def test_a_smoke_test_notices_a_checkpoint_that_loads_nothing(cloned, tmp_path, capsys, monkeypatch):

@@ -5,13 +5,22 @@ from transformers import AutoModelForCausalLM
 from arl_trainer.ranks import Ranks
 from arl_trainer.rollout.engines import builtin, prefix_cache
 from tests.support.processes import python
+from tests.support.reference import relative_error
+from tests.support.runs import train
 from tests.support.tiny import save_tiny_model
-from tests.trainer.engine_contract import check_contract, check_logprobs, generate, mixed_requests, request
+from tests.trainer.engine_contract import (
+    check_adapters,
+    check_contract,
+    check_logprobs,
+    generate,
+    mixed_requests,
+    request,
+)
 from tests.trainer.odd_models import ODD
 
 
-def engine_for(folder, cache_tokens=4096):
-    return builtin.BuiltinEngine(str(folder), torch.float32, Ranks.from_environment().device, cache_tokens, 4096)
+def engine_for(folder, cache_tokens=4096, dtype=torch.float32):
+    return builtin.BuiltinEngine(str(folder), dtype, Ranks.from_environment().device, cache_tokens, 4096)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "llama", "qwen2", "gpt2"])
@@ -37,6 +46,37 @@ def test_builtin_is_exact_for_a_model_that_cannot_take_a_tree(family, tmp_path):
 def test_vllm_keeps_the_contract(tmp_path):
     folder = save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=False, hidden_size=128)
     assert "checked" in python("-m", "tests.trainer.engine_contract", folder).stdout
+
+
+@pytest.mark.heavy
+def test_vllm_takes_adapters_and_leaves_the_process_group_alone_after_an_error(tiny_model):
+    output = python("-m", "tests.trainer.adapter_check", tiny_model).stdout
+    assert "checked" in output
+    assert "still connected: True" in output
+
+
+def test_builtin_takes_adapters(tiny_model):
+    check_adapters(engine_for(tiny_model, dtype=torch.float16), tiny_model)
+
+
+def test_a_small_lora_update_reaches_the_engine_and_the_export_whole(cloned, tmp_path, monkeypatch):
+    sent = []
+    load = builtin.BuiltinEngine.load_adapter
+
+    def record(engine, base, adapter, version):
+        sent.append(adapter)
+        load(engine, base, adapter, version=version)
+
+    monkeypatch.setattr(builtin.BuiltinEngine, "load_adapter", record)
+    settings = {"model__dtype": "bfloat16", "learner__lora_rank": 4, "learner__lr": 1e-5, "sft__steps": 0}
+    exported = AutoModelForCausalLM.from_pretrained(train(cloned, tmp_path, **settings) / "model").state_dict()
+    start = AutoModelForCausalLM.from_pretrained(cloned, dtype=torch.bfloat16).state_dict()
+
+    assert len(sent[-1].layers) == 14
+    for name, (down, up) in sent[-1].layers.items():
+        base, change = start[f"{name}.weight"], 32 / 4 * (up.double() @ down.double()).cpu()
+        assert relative_error(exported[f"{name}.weight"] - base, change) < 1e-3
+        assert relative_error((base + change).bfloat16() - base, change) > 0.3, "a merge in bf16 would have lost it"
 
 
 def test_builtin_is_exact_under_every_limit(tiny_model, monkeypatch):

@@ -5,28 +5,37 @@ import urllib.request
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from arl_trainer.errors import UsageError
 from arl_trainer.parts import open_engine
+from arl_trainer.rollout.engines.servers import check_servers
 from arl_trainer.runs.folder import RunFolder
+from tests.support import vllm_on_cpu
 from tests.support.processes import free_port, torchrun
 from tests.support.runs import episodes, flags, metrics, resolved, train
 from tests.support.servers import vllm_server
 from tests.support.tiny import save_tiny_model
-from tests.trainer.engine_contract import check_contract, generate, request
+from tests.trainer.engine_contract import (
+    HALF_LORA,
+    check_adapters,
+    check_contract,
+    check_logprobs,
+    generate,
+    mixed_requests,
+    request,
+)
 
 pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
 def served(tiny_model):
-    with vllm_server(tiny_model) as url:
+    with vllm_server(tiny_model, "--weight-transfer-config", '{"backend": "nccl"}') as url:
         yield {"rollout__engine": "vllm", "rollout__urls": url, "rollout__weights_via": "folder"}
 
 
 def test_a_server_keeps_the_engine_contract(served, tiny_model, ranks, tmp_path):
-    from transformers import AutoModelForCausalLM
-
     with open_engine(*resolved(tiny_model, run__dir=tmp_path, **served), ranks) as engine:
         engine.load_weights(AutoModelForCausalLM.from_pretrained(tiny_model).named_parameters(), version=0)
         check_contract(engine, tiny_model)
@@ -36,6 +45,38 @@ def test_a_server_keeps_the_engine_contract(served, tiny_model, ranks, tmp_path)
         )
         with pytest.raises(UsageError, match="no longer has this run's weights"):
             generate(engine, [request([5])])
+
+
+@pytest.mark.no_gpu
+def test_an_nccl_transfer_reaches_the_server_past_a_proxy(
+    served, tiny_model, ranks, tmp_path, monkeypatch
+):
+    """Both ends are vLLM's own. Only the broadcast between them is a stand-in."""
+    vllm_on_cpu.replace_nccl(monkeypatch.setattr)
+    monkeypatch.setattr("arl_trainer.rollout.engines.nccl.CHUNK_BYTES", 100_000)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    policy = AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)
+    settings = resolved(tiny_model, run__dir=tmp_path, **served | {"rollout__weights_via": "nccl"})
+    for versions in ((1, 2), (3,)):  # the second job finds a server that has had a communicator
+        with open_engine(*settings, ranks) as engine:
+            for version in versions:
+                for parameter in policy.parameters():
+                    parameter += 0.05 * torch.randn_like(parameter)
+                engine.load_weights(policy.named_parameters(), version=version)
+                check_logprobs(engine, policy, mixed_requests(), version=version)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_float16_server_takes_adapters(tiny_model, ranks, tmp_path):
+    options = "--dtype", "float16", "--enable-lora", "--max-lora-rank", "8"
+    with vllm_server(tiny_model, *options, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as url:
+        changes = {"rollout__engine": "vllm", "rollout__urls": url, "rollout__weights_via": "folder", **HALF_LORA}
+        settings = resolved(tiny_model, run__dir=tmp_path, **changes)
+        check_servers(*settings)
+        with open_engine(*settings, ranks) as engine:
+            check_adapters(engine, tiny_model)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("lag", [1, 2])
@@ -77,6 +118,8 @@ def test_an_unfit_server_is_refused_early(served, tiny_model, tmp_path, capsys):
     for model, changes, message in (
         (tiny_model, {"rollout__urls": f"http://127.0.0.1:{free_port()}"}, "does not answer"),
         (tiny_model, {"rollout__max_context": 5000}, "with --max-model-len 5000"),
+        (tiny_model, {"model__dtype": "float16"}, "with --dtype float16."),
+        (tiny_model, HALF_LORA, "--enable-lora and a --max-lora-rank of 4 or more"),
         (save_tiny_model(tmp_path / "deep", num_hidden_layers=3), {}, "serves a model of 2 layers, not 3"),
     ):
         with pytest.raises(SystemExit):

@@ -6,7 +6,8 @@ FORMAT_VERSION = 1  # of a run folder
 
 # These leave the metrics of a given step as they are, up to rounding.
 NEUTRAL_KEYS = (
-    *("run.dir", "run.steps", "run.budget", "run.sinks", "sft.price", "eval.every", "checkpoint."),
+    *("run.dir", "run.steps", "run.budget", "run.sinks", "run.timeout_minutes"),
+    *("sft.price", "eval.every", "checkpoint."),
     *(f"env.{key}" for key in ("workers", "timeout", "episodes_per_worker")),
     *(f"learner.{key}" for key in ("tp", "pp", "fsdp", "recompute", "offload", "liger", "kernels", "pack_tokens")),
     *(f"rollout.{key}" for key in ("tp", "sleep", "urls", "weights_via", "cache_tokens")),

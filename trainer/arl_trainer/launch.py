@@ -1,17 +1,20 @@
 """Checks a config, builds the run's parts, and hands them to the loop."""
 
-import os
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
-from arl_trainer import preflight
+from arl_trainer import preflight, variables
 from arl_trainer.config.schema import Config
 from arl_trainer.heap import keep_freed_memory
+from arl_trainer.hosting.pool import call_timeout
 from arl_trainer.loop import run_training
 from arl_trainer.parts import assembled, open_engine, open_player
 from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import Ranks
+from arl_trainer.ranks import BASE_TIMEOUT, Ranks
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
+from arl_trainer.tasks import every_source
 
 
 def train(config: Config) -> Path:
@@ -34,9 +37,18 @@ def train(config: Config) -> Path:
 
 
 def checked(config: Config) -> tuple[Config, Pretrained, Ranks]:
-    if config.learner.tp > 1:  # Megatron's overlap of communication relies on it. CUDA reads it once, as it starts
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    ranks = Ranks.from_environment()
+    variables.set_defaults(config)
+    ranks = replace(Ranks.from_environment(), timeout=_longest_wait(config))
     if ranks.device.type == "cpu":
         keep_freed_memory()
     return *preflight.check(config, ranks), ranks
+
+
+def _longest_wait(config: Config) -> timedelta:
+    """A rank that has played its episodes waits for the slowest, whose every call may take its whole time limit."""
+    if config.run.timeout_minutes is not None:
+        return timedelta(minutes=config.run.timeout_minutes)
+    episodes = [
+        (source.max_turns + 1) * call_timeout(source.env.name, config.env.timeout) for source in every_source(config)
+    ]
+    return BASE_TIMEOUT + timedelta(seconds=max(episodes))

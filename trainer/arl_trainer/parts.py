@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from arl_trainer.adapter import sends_adapter
 from arl_trainer.collect import Collector
 from arl_trainer.config.schema import Config
 from arl_trainer.hosting.pool import Limits, Pool
@@ -50,7 +51,10 @@ class Parts:
 
     def publish(self, version: int) -> None:
         self.learner.rest()
-        self.collector.engine.load_weights(self.learner.weights(), version=version)
+        if sends_adapter(self.collector.config):
+            self.collector.engine.load_adapter(*self.learner.policy.base_and_adapter(), version=version)
+        else:
+            self.collector.engine.load_weights(self.learner.weights(), version=version)
 
     def save(self, folder: Path, step: int) -> None:
         offloaded = self.collector.config.learner.offload
@@ -63,7 +67,9 @@ class Parts:
 
     def export(self, folder: Path) -> None:
         if self.collector.ranks.is_first:
-            self.pretrained.export(self.learner.weights(), self.collector.config.model.dtype, folder)
+            config = self.collector.config
+            dtype = "float32" if config.learner.lora_rank else config.model.dtype
+            self.pretrained.export(self.learner.weights(), dtype, folder)
         else:
             deque(self.learner.weights(), maxlen=0)  # gathering each tensor is a collective
 
@@ -102,9 +108,14 @@ def open_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> Iterato
     elif config.rollout.engine == "vllm":
         from arl_trainer.rollout.engines.vllm import VllmEngine
 
-        engine = VllmEngine(config, pretrained)
-        yield engine
-        engine.close()  # not after an error: it ends the process group, which other ranks may be waiting in
+        engine = VllmEngine(config, pretrained, ranks)
+        try:
+            yield engine
+        except BaseException:
+            if ranks.size > 1:
+                engine.abandon()
+            raise
+        engine.close()
     else:
         from arl_trainer.rollout.engines.builtin import BuiltinEngine
 

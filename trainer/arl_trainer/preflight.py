@@ -3,14 +3,13 @@
 import importlib.util
 import inspect
 import re
-from itertools import accumulate
 from pathlib import Path
 
 import torch
 import transformers
 
 from arl_kernels.adapters._transformers import head_options
-from arl_trainer import precision
+from arl_trainer import card, precision
 from arl_trainer.algorithms.plugins import check_plugins
 from arl_trainer.architecture import sliding_window
 from arl_trainer.config.files import replace
@@ -27,7 +26,7 @@ from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.strategies import strategy_prompt
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.sinks import check_sinks
-from arl_trainer.tasks import evaluation_sources, training_sources
+from arl_trainer.tasks import every_source, training_sources
 
 DEFAULT_CONTEXT = 4096
 
@@ -66,7 +65,6 @@ def check_packages(config: Config) -> None:
         ("megatron", "megatron"): megatron,
         ("vllm", "vllm"): config.rollout.engine == "vllm",
         ("transformer_engine", "fp8"): megatron and learner.attention != "torch",
-        ("flash_attn", "flash"): learner.attention == "flash",
         ("liger_kernel", "liger"): learner.liger,
         ("peft", "lora"): learner.lora_rank > 0,
         ("sentence_transformers", "strata"): config.algorithm.filter == "farthest-point",
@@ -107,6 +105,8 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
 def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
     learner = config.learner
     precision.check_dtype(config, pretrained.config)
+    if device.type == "cuda":
+        card.check(config, device)
     if learner.backend == "megatron":
         megatron_support.check_supported(config, pretrained)
     elif learner.liger:
@@ -132,14 +132,13 @@ def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
             raise UsageError(f"rollout.tp is {rollout.tp}, which does not divide the model's {heads} heads. Lower it.")
         from arl_trainer.rollout.engines import vllm
 
-        vllm.check_supported()
+        vllm.check_supported(config)
 
 
 def check_first_tasks(player: Player, config: Config) -> None:
     """Every environment of the mix, at every stage, and the demonstrations."""
     assert config.rollout.max_context is not None
-    steps = accumulate((stage.steps for stage in config.curriculum.stages), initial=0)
-    sources = [source for step in steps for source in training_sources(config, step)] + evaluation_sources(config)
+    sources = every_source(config)
     for game in player.look([source.assign(0, 0) for source in dict.fromkeys(sources)]):
         if game.ending == "failed":
             raise UsageError(

@@ -1,12 +1,14 @@
 """This process's place among torchrun's ranks."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -15,7 +17,7 @@ from arl_trainer.errors import UsageError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-TIMEOUT = timedelta(hours=1)  # a rank that has played its episodes waits this long for the slowest
+BASE_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Ranks:
     size: int
     device: torch.device
     per_node: int = 1
+    timeout: timedelta = BASE_TIMEOUT  # how long a rank waits for the others
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -48,8 +51,8 @@ class Ranks:
             # The default on H100 and B200. It builds a plan for each new shape, and nearly every call here has one.
             torch.backends.cuda.enable_cudnn_sdp(False)
             backend = "nccl"
-        store = None if "MASTER_ADDR" in os.environ else dist.HashStore()
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
+        store = self._meet()
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=self.timeout)
         others_may_wait = self.size > 1  # after an error they may be inside a collective, and a teardown would hang
         try:
             yield
@@ -57,6 +60,23 @@ class Ranks:
         finally:
             if not others_may_wait and dist.is_initialized():  # vLLM's shutdown destroys the group itself
                 dist.destroy_process_group()
+
+    def _meet(self) -> dist.Store:
+        """Return the ranks' store. Left to itself, gloo takes the host name's address, which is often loopback."""
+        store: dist.Store = dist.HashStore()
+        if "MASTER_ADDR" in os.environ:
+            shared, _, _ = next(dist.rendezvous("env://", self.rank, self.size, timeout=self.timeout))
+            store = dist.PrefixStore("arl", shared)
+        if self.size == self.per_node:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            return store
+        # The first node may know its own name as loopback, so the last node looks it up.
+        if self.rank == self.size - 1:
+            address = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4][0]
+            store.set("first node", str(address))
+        if "GLOO_SOCKET_IFNAME" not in os.environ:
+            os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(store.get("first node").decode())
+        return store
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -86,3 +106,14 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(values)
         return values[0]
+
+
+def _interface_towards(address: str) -> str:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, int(os.environ["MASTER_PORT"])))  # picks a route, and sends nothing
+        own = probe.getsockname()[0]
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
+            return str(interface)
+    raise UsageError(f"No network interface has this node's address, {own}. Name one in GLOO_SOCKET_IFNAME.")

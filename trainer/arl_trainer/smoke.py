@@ -2,8 +2,10 @@
 
 import shutil
 import tempfile
+import threading
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -16,6 +18,31 @@ from arl_trainer.loop import run_training
 from arl_trainer.parts import assembled, open_engine, open_player
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
+
+POLL_SECONDS = 0.02
+
+
+class PeakMemory:
+    """Asks the card. torch's own count would include what a sleeping vLLM has given back."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.bytes = 0
+        self._device = device
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while self._device.type == "cuda" and not self._done.wait(POLL_SECONDS):
+            free, total = torch.cuda.mem_get_info(self._device)
+            self.bytes = max(self.bytes, total - free)
 
 
 def run(config: Config) -> None:
@@ -36,6 +63,7 @@ def run(config: Config) -> None:
         config = replace(config, "run", dir=ranks.share(scratch))
         engine = stack.enter_context(open_engine(config, pretrained, ranks))
         parts = stack.enter_context(assembled(config, pretrained, ranks, player, engine))
+        memory = stack.enter_context(PeakMemory(ranks.device))
         folder, sums = RunFolder(Path(config.run.dir)), []
         for steps in (1, 2):  # the second resumes from the first's checkpoint
             with Run.opened(replace(config, "run", steps=steps), folder, ranks) as opened:
@@ -44,8 +72,9 @@ def run(config: Config) -> None:
         parts.load(folder.checkpoint(1))
         if _checksum(parts.learner) != sums[0]:
             raise UsageError("The checkpoint of step 1 did not bring back the weights of step 1.")
+        parts.publish(1)  # vLLM cannot shut down in its sleep
         kernels = ranks.gather(parts.learner.policy.kernels())[-1]
-        peak = max(ranks.gather(torch.cuda.max_memory_allocated() if ranks.device.type == "cuda" else 0))
+        peak = max(ranks.gather(memory.bytes))
         if ranks.is_first:
             _report(folder.metrics()[-1], kernels, peak, ranks.size)
 
@@ -62,10 +91,11 @@ def _report(last: dict[str, float], kernels: dict[str, str], peak: int, ranks: i
         "FP8": kernels["fp8"],
         "logprob_gap": "not finite" if last["logprob_gap"] is None else f"{last['logprob_gap']:.1e}, after an update",
         "first clip": f"{last['clipped_first']:.1%} of tokens, which should be 0",
+        "rounding": f"puts {last['noise_clipped']:.1%} of turns outside the clip band",
         "training": f"{trained:,.0f} tokens a second, {trained / ranks:,.0f} for each rank",
         "sampling": f"{sampled / last.get('time/background', last['time/rollout']):,.0f} tokens a second",
         "resume": "the checkpoint brought the same weights back",
-    } | ({"peak memory": f"{peak / 2**30:.1f} GiB that torch allocated"} if peak else {})
+    } | ({"peak memory": f"{peak / 2**30:.1f} GiB of the card"} if peak else {})
     print("\nSmoke test, step 2", *(f"  {name:12} {value}" for name, value in lines.items()), sep="\n")
     if last["logprob_gap"] is None or last["skipped_updates"]:
         raise UsageError("The smoke test met values that are not finite.")

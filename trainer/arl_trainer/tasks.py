@@ -76,6 +76,12 @@ def evaluation_sources(config: Config) -> list[Source]:
     return [first, *(replace(other, env=replace(other.env, split="test")) for other in others)]
 
 
+def every_source(config: Config) -> list[Source]:
+    """Of training at every stage, and of evaluation."""
+    steps = accumulate((stage.steps for stage in config.curriculum.stages), initial=0)
+    return [source for step in steps for source in training_sources(config, step)] + evaluation_sources(config)
+
+
 def _sources(config: Config) -> Iterator[Source]:
     for label, member in config.env.members().items():
         yield Source(

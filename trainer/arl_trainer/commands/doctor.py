@@ -108,6 +108,8 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
     if passed[-1]:
         passed.append(_passes("learner", partial(preflight.check_learner, config, pretrained, ranks.device)))
         passed.append(_passes("engine", partial(preflight.check_engine, config, pretrained, ranks)))
+    else:
+        print("  skipped the learner and the engine, which need those packages")
     passed.append(_passes("environment", environment))
     if passed[0]:
         estimate = estimate_memory(config, pretrained, ranks.size)

@@ -30,6 +30,8 @@ class RunConfig(Section):
     """Above 0 it replaces steps: RL gets as many whole steps as this many episodes pay for, after cloning's price."""
     seed: Whole = 0
     """Decides the training tasks, the sampling and the minibatches."""
+    timeout_minutes: Count | None = None
+    """How long a rank waits for the others. By default an hour, plus the longest that one episode may take."""
     sinks: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(comma_list)] = []
     """Trackers that also get the metrics: tensorboard, wandb or both. In a flag, separate them with commas."""
 

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from arl_envs.errors import SetupError
@@ -65,6 +65,7 @@ class Pool:
         self._waiting: dict[Place, deque[tuple[EnvSpec, Reset]]] = defaultdict(deque)
         self._asked: dict[int, tuple[Future[Any], Reset | None]] = {}  # with the reset that follows a Make
         self.traits, self._declared = cache(self._traits), cache(declared)
+        self._timeout = cache(partial(call_timeout, given=limits.timeout))
 
     def begin(self, episodes: Sequence[tuple[EnvSpec, Reset]]) -> None:
         """Neighbours share a worker, so that a group's episodes share what it has cached of their task."""
@@ -115,18 +116,15 @@ class Pool:
     def _admit(self, place: Place) -> None:
         spec, reset = self._waiting[place].popleft()
         self._places[reset.key] = place
-        self._asked[reset.key] = place.make(Make(key=reset.key, spec=spec), self._timeout(spec)), reset
+        self._asked[reset.key] = place.make(Make(key=reset.key, spec=spec), self._timeout(spec.name)), reset
 
     def _traits(self, spec: EnvSpec) -> Traits:
         place = self._places_for(spec)[0]
-        answer = place.make(Make(key=_PROBE, spec=spec), self._timeout(spec)).result()
+        answer = place.make(Make(key=_PROBE, spec=spec), self._timeout(spec.name)).result()
         place.release(_PROBE)
         if isinstance(answer, Failure):
             raise UsageError(answer.message)
         return answer
-
-    def _timeout(self, spec: EnvSpec) -> float:
-        return self._limits.timeout or self._declared(spec.name, "call_timeout") or DEFAULT_TIMEOUT
 
     def _places_for(self, spec: EnvSpec) -> Sequence[Place]:
         count, in_process = self._limits.workers, self._declared(spec.name, "in_process")
@@ -139,6 +137,10 @@ class Pool:
 
 def _failed(future: Future[Any]) -> bool:
     return future.done() and isinstance(future.result(), Failure)
+
+
+def call_timeout(name: str, given: float | None) -> float:
+    return given or declared(name, "call_timeout") or DEFAULT_TIMEOUT
 
 
 def declared(name: str, attribute: str) -> Any:

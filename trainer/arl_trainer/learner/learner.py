@@ -120,9 +120,6 @@ class Learner:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.policy.weights()
 
-    def unmerged_weights(self, *, only_trainable: bool = False) -> Iterator[tuple[str, Tensor]]:
-        return self.policy.unmerged_weights(only_trainable=only_trainable)
-
     def rest(self) -> None:
         """Make room on the device. Until `wake`, only `weights` may be called."""
         if self._offload:

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from arl_trainer.adapter import Adapter
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Batch, Layout
 
@@ -49,9 +50,9 @@ class Network(ABC):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors one at a time, under Hugging Face names. A tied head is left out."""
 
-    def unmerged_weights(self, *, only_trainable: bool) -> Iterator[tuple[str, Tensor]]:
-        """The same, but LoRA's adapters stay apart, under PEFT's names."""
-        return self.weights()
+    def base_and_adapter(self) -> tuple[Iterator[tuple[str, Tensor]], Adapter]:
+        """Under LoRA, the two parts that `weights` merges."""
+        raise NotImplementedError
 
     @abstractmethod
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:

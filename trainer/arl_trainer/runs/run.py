@@ -23,6 +23,8 @@ from arl_trainer.runs.progress import Log, Silence, progress_view
 from arl_trainer.runs.sinks import open_sinks
 from arl_trainer.signals import stop_requests
 
+SLOW_ATTENTION = ("megatron", "torch")  # it launches a kernel for each sequence
+
 
 class Trained(Protocol):
     """What a run saves and restores."""
@@ -71,6 +73,8 @@ class Run(Journal):
             )
             if ranks.device.type == "cuda" and config.rollout.engine == "builtin":
                 log.say("The builtin engine is slow on a GPU. Install vLLM, and pass --rollout.engine vllm.")
+            if ranks.device.type == "cuda" and (config.learner.backend, config.learner.attention) == SLOW_ATTENTION:
+                log.say("Megatron's torch attention is slow on a GPU. Pass --learner.attention flash, or cudnn.")
             yield cls(config, folder, ranks, log, sink, signal)
 
     def is_due(self, step: int, every: int) -> bool:

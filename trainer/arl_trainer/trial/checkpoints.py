@@ -7,28 +7,37 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from arl_trainer.adapter import sends_adapter
 from arl_trainer.config.schema import Config
 from arl_trainer.pretrained import Pretrained
+from arl_trainer.rollout.engines.base import Engine
 
 
-def policy_weights(
-    folder: Path, config: Config, pretrained: Pretrained, device: torch.device
-) -> Iterator[tuple[str, Tensor]]:
-    """Under Hugging Face names. It needs a process group, of one rank."""
+def load_policy(engine: Engine, folder: Path, config: Config, pretrained: Pretrained, device: torch.device) -> None:
+    """It needs a process group, of one rank."""
     if config.learner.backend == "megatron":
-        return _from_megatron(folder, config, pretrained, device)
-    return _from_transformers(folder, config)
+        engine.load_weights(_from_megatron(folder, config, pretrained, device), version=0)
+    else:
+        _load_from_transformers(engine, folder, config)
 
 
-def _from_transformers(folder: Path, config: Config) -> Iterator[tuple[str, Tensor]]:
-    from arl_trainer.learner.transformers.lora import merged_weights
+def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> None:
+    from arl_trainer.learner.transformers import lora
     from arl_trainer.learner.transformers.model import PackedModel
 
     model = PackedModel(config)
     named = dict(model.lm.named_parameters())
     trained = {name: torch.empty_like(one, dtype=model.dtype) for name, one in named.items() if one.requires_grad}
     dcp.load({"policy": trained}, checkpoint_id=folder)
-    yield from merged_weights(model.lm, lambda name: trained.get(name, named[name]).detach().to(model.dtype))
+
+    def whole(name: str) -> Tensor:
+        return trained.get(name, named[name]).detach().to(model.dtype)
+
+    if sends_adapter(config):
+        adapter = lora.adapter_of(model.lm, whole, config.learner)
+        engine.load_adapter(lora.base_weights(model.lm, whole), adapter, version=0)
+    else:
+        engine.load_weights(lora.merged_weights(model.lm, whole), version=0)
 
 
 def _from_megatron(

@@ -14,7 +14,7 @@ from arl_trainer.errors import UsageError
 from arl_trainer.parts import open_engine, open_player
 from arl_trainer.rollout.player import Player
 from arl_trainer.tasks import evaluation_tasks
-from arl_trainer.trial.checkpoints import policy_weights
+from arl_trainer.trial.checkpoints import load_policy
 from arl_trainer.trial.subject import Subject
 
 
@@ -30,9 +30,8 @@ def open_policy(subject: Subject) -> Iterator[Collector]:
         _check_first_task(player, config)
         with ranks.connected(), open_engine(config, pretrained, ranks) as engine:
             if subject.checkpoint is not None:
-                weights = policy_weights(subject.checkpoint, config, pretrained, ranks.device)
                 try:
-                    engine.load_weights(weights, version=subject.step or 0)
+                    load_policy(engine, subject.checkpoint, config, pretrained, ranks.device)
                 except (CheckpointException, OSError) as error:
                     raise UsageError(
                         f"{subject.checkpoint} cannot be read ({str(error).strip().splitlines()[-1]}). "

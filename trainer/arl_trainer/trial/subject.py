@@ -89,6 +89,8 @@ def of_run(name: str, flags: Sequence[str], weights: str | None) -> Subject:
         if is_set(flags, "model.name"):
             raise UsageError(f"--model.name would replace the run's weights. Name that model, with --config {name}.")
         config = replace(config, "model", name=str(folders[weights]))
+        if config.learner.lora_rank and not is_set(flags, "model.dtype"):  # 16 bits would round the merged update away
+            config = replace(config, "model", dtype="float32")
         step = _step_of_best(folder) if weights == "best" else last if finished else None
         return Subject(config=config, run=folder.path, weights=weights, step=step)
     chosen = int(weights) if weights.isdecimal() else last

@@ -25,7 +25,7 @@ from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.packing import Batch, Layout
 from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import TIMEOUT, Ranks
+from arl_trainer.ranks import Ranks
 
 
 class MegatronNetwork(Network):
@@ -33,7 +33,7 @@ class MegatronNetwork(Network):
         if not critic:  # which is built second, in the policy's groups
             parallel_state.destroy_model_parallel()  # left by an earlier run in this process
             transformer_engine.claim_variables()
-            minutes = int(TIMEOUT.total_seconds() // 60)
+            minutes = int(ranks.timeout.total_seconds() // 60)
             parallel_state.initialize_model_parallel(
                 config.learner.tp, config.learner.pp, distributed_timeout_minutes=minutes
             )

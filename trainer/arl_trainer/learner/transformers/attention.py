@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers.utils
+import transformers
 from torch import Tensor
 
+from arl_trainer import card
 from arl_trainer.architecture import refuse_extras
 from arl_trainer.learner.packing import Batch
 from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
@@ -16,10 +17,9 @@ from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
 TREE = "arl_tree"
 
 
-def flash_attention() -> str | None:
-    """Transformers' name for the newest flash-attn that is installed."""
-    versions = (n for n in (4, 3, 2) if getattr(transformers.utils, f"is_flash_attn_{n}_available")())
-    return next((f"flash_attention_{n}" for n in versions), None)
+def flash_attention() -> str:
+    """Transformers' name for the newest flash-attn that is installed, and that runs on this card."""
+    return f"flash_attention_{card.flash_version(torch.cuda.get_device_capability()[0])}"
 
 
 def as_tree(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""LoRA through peft. Engines and the export get merged weights, so they know nothing of it."""
+"""LoRA through peft. Each function's `whole` fetches a parameter by its name in the adapted model."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
+from arl_trainer.adapter import Adapter
+from arl_trainer.config.schema import Config, LearnerConfig
 
 
 def add_adapters(model: Any, config: Config) -> None:
@@ -18,15 +19,33 @@ def add_adapters(model: Any, config: Config) -> None:
         inject_adapter_in_model(settings, model)
 
 
-def merged_weights(model: Any, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights under their names without adapters. `whole` fetches a parameter by its present name."""
+def base_weights(model: Any, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The weights without the adapters, under their own names."""
     for name, _ in model.named_parameters():
-        if ".lora_" in name:
-            continue
-        tensor, (owner, _, kind) = whole(name), name.partition(".base_layer.")
-        if kind == "weight":
-            layer = model.get_submodule(owner)
-            up, down = (whole(f"{owner}.lora_{part}.default.weight").float() for part in "BA")
-            change = layer.scaling["default"] * up @ down
-            tensor = (tensor + (change.T if layer.fan_in_fan_out else change)).to(tensor.dtype)
-        yield name.replace(".base_layer.", "."), tensor
+        if ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), whole(name)
+
+
+def merged_weights(model: Any, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """A weight that has an adapter comes out in float32, where the sum loses nothing."""
+    adapted = {f"{name}.weight": name for name in _adapted_layers(model)}
+    for name, tensor in base_weights(model, whole):
+        if name in adapted:
+            layer = model.get_submodule(adapted[name])
+            down, up = _matrices(adapted[name], whole)
+            change = layer.scaling["default"] * up.float() @ down.float()
+            tensor = tensor.float() + (change.T if layer.fan_in_fan_out else change)
+        yield name, tensor
+
+
+def adapter_of(model: Any, whole: Callable[[str], Tensor], settings: LearnerConfig) -> Adapter:
+    layers = {name: _matrices(name, whole) for name in _adapted_layers(model)}
+    return Adapter(layers=layers, rank=settings.lora_rank, alpha=settings.lora_alpha)
+
+
+def _adapted_layers(model: Any) -> list[str]:
+    return [name.removesuffix(".lora_A") for name, _ in model.named_modules() if name.endswith(".lora_A")]
+
+
+def _matrices(layer: str, whole: Callable[[str], Tensor]) -> tuple[Tensor, Tensor]:
+    return whole(f"{layer}.lora_A.default.weight"), whole(f"{layer}.lora_B.default.weight")

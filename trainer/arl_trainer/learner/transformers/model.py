@@ -38,7 +38,7 @@ class PackedModel(torch.nn.Module):
         self.pack_tokens = 1 if obstacle and config.learner.fsdp else config.learner.pack_tokens
         self._settings, self._recomputes = config.learner, False
         self.dtype = getattr(torch, config.model.dtype)
-        self.attention = TREE if self.takes_trees else own_attention(architecture)
+        self.attention: str = TREE if self.takes_trees else own_attention(architecture)
         self.lm, report = AutoModelForCausalLM.from_pretrained(
             config.model.name,
             dtype=self.dtype if self.dtype == torch.float32 else "auto",  # as stored, the weights stay memory-mapped

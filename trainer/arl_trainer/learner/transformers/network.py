@@ -9,13 +9,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from arl_trainer.adapter import Adapter
 from arl_trainer.config.schema import Config
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import Batch, Layout
-from arl_trainer.learner.transformers.lora import merged_weights
+from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.model import PackedModel
 from arl_trainer.learner.transformers.parameters import Replicated, Sharded
 from arl_trainer.ranks import Ranks
@@ -94,12 +95,11 @@ class TransformersNetwork(Network):
         self._parameters.refresh()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return merged_weights(self._model.lm, self._parameters.whole)
+        return lora.merged_weights(self._model.lm, self._parameters.whole)
 
-    def unmerged_weights(self, *, only_trainable: bool) -> Iterator[tuple[str, Tensor]]:
-        for name, _ in self._model.lm.named_parameters():
-            if name in self._parameters.trainable or not only_trainable:
-                yield name, self._parameters.whole(name)
+    def base_and_adapter(self) -> tuple[Iterator[tuple[str, Tensor]], Adapter]:
+        model, whole = self._model.lm, self._parameters.whole
+        return lora.base_weights(model, whole), lora.adapter_of(model, whole, self._settings)
 
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:
         kept, scratch = self._parameters.idle()

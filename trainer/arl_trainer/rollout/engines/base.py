@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Size, Tensor
 
+from arl_trainer.adapter import Adapter
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
@@ -50,6 +52,9 @@ class Engine(Protocol):
 
         The engine may keep the tensors themselves, so load again after changing them.
         """
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        """The same for a LoRA policy. The base never changes, so an engine that still holds it may leave it unread."""
 
     def drop_cache(self) -> None:
         """Forget every cached prefix. What is cached decides the batches, and so the results' last bits."""

@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from arl_kernels.backends import cpu, cpu_decoding
+from arl_trainer.adapter import Adapter
 from arl_trainer.architecture import own_attention, tree_obstacle
 from arl_trainer.rollout.engines.base import Completion, Request, every_tensor
 from arl_trainer.rollout.engines.prefix_cache import PrefixCache, Run, cached_attention
@@ -68,6 +71,7 @@ class BuiltinEngine:
         self._cumulative: dict[tuple[int, float], Tensor] = {}  # recent tips' float64 distributions, oldest first
         self._waiting: deque[Request] = deque()
         self._running: list[_Sequence] = []
+        self._adapter_hooks: list[RemovableHandle] = []
 
     def submit(self, request: Request) -> None:
         if len(request.prompt) + request.max_tokens > self._cache.capacity:
@@ -92,8 +96,17 @@ class BuiltinEngine:
         own = dict(self._model.named_parameters())
         for name, tensor in every_tensor(weights, {name: parameter.shape for name, parameter in own.items()}):
             own[name].data = tensor.to(self._device, own[name].dtype)  # shares the learner's memory where it can
+        while self._adapter_hooks:
+            self._adapter_hooks.pop().remove()
         self._version = version
         self.drop_cache()
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        self.load_weights(base, version=version)
+        for name, matrices in adapter.layers.items():
+            down, up = (matrix.to(self._device) for matrix in matrices)
+            hook = partial(_add_adapter, down, up, adapter.scale)
+            self._adapter_hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
 
     def drop_cache(self) -> None:
         if self._running:
@@ -189,6 +202,10 @@ class BuiltinEngine:
             for done in ready
             if done in finished
         ]
+
+
+def _add_adapter(down: Tensor, up: Tensor, scale: float, _layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + linear(linear(inputs[0], down), up) * scale
 
 
 def _cumulative(logits: Tensor, temperature: float) -> Tensor:

@@ -1,71 +1,26 @@
 """Real `vllm serve` processes on GPUs of their own. The first rank talks to them, and calls no collective to play."""
 
 import asyncio
-import json
 import re
 import shutil
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-import aiohttp
 from torch import Tensor
 
+from arl_trainer.adapter import Adapter, sends_adapter
 from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
 from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import TIMEOUT, Ranks
+from arl_trainer.ranks import Ranks
 from arl_trainer.rollout.engines.base import Completion, Request, every_tensor
+from arl_trainer.rollout.engines.client import LORA_VARIABLE, Client
 from arl_trainer.weight_files import write_weights
 
-SERVE_FLAGS = "--enable-scale-out --logprobs-mode processed_logprobs --generation-config vllm"
+ADAPTER_NAME = "arl-policy"
 POLL_SECONDS = 0.02  # then the player looks at its environments again
-
-
-class Client:
-    """Runs its own event loop, and only while a caller waits. One thread uses it at a time."""
-
-    def __init__(self, urls: list[str]) -> None:
-        self.urls, self.loop = [url.rstrip("/") for url in urls], asyncio.new_event_loop()
-        self._session = self.loop.run_until_complete(self._connect())
-
-    async def call(self, url: str, route: str, body: Any = None, *, method: str = "POST") -> Any:
-        try:
-            async with self._session.request(method, f"{url}/{route}", json=body) as response:
-                text = await response.text()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise UsageError(f"The vLLM server at {url} does not answer ({error}). Start it, then run again.") from None
-        if response.status in (403, 404):
-            raise UsageError(
-                f"{url} has no /{route}. Start it as: VLLM_SERVER_DEV_MODE=1 vllm serve MODEL {SERVE_FLAGS}"
-            )
-        if not response.ok:
-            raise UsageError(f"The vLLM server at {url} refused /{route}: {text[:500]}")
-        return json.loads(text or "null")
-
-    def call_all(self, route: str, body: Any = None, *, method: str = "POST") -> list[Any]:
-        calls = [self.loop.create_task(self.call(url, route, body, method=method)) for url in self.urls]
-        self.loop.run_until_complete(asyncio.wait(calls))
-        errors = [error for call in calls if (error := call.exception())]
-        if errors:
-            raise errors[0]
-        return [call.result() for call in calls]
-
-    def close(self) -> None:
-        tasks = asyncio.all_tasks(self.loop)
-        for task in tasks:
-            task.cancel()
-        self.loop.run_until_complete(
-            asyncio.gather(*tasks, self.loop.create_task(self._session.close()), return_exceptions=True)
-        )
-        self.loop.close()
-
-    @staticmethod
-    async def _connect() -> aiohttp.ClientSession:
-        # The server closes a connection that idles for 5 s, which a reused one would meet in mid-request.
-        connector = aiohttp.TCPConnector(limit_per_host=512, limit=0, keepalive_timeout=2)
-        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(TIMEOUT.total_seconds()))
 
 
 def check_servers(config: Config, pretrained: Pretrained) -> None:
@@ -81,7 +36,12 @@ def check_servers(config: Config, pretrained: Pretrained) -> None:
         theirs, ours = (len(set(re.findall(r"\.(\d+)\.", str(names)))) for names in (held, list(pretrained.shapes())))
         if theirs != ours:
             raise UsageError(f"{url} serves a model of {theirs} layers, not {ours}. Start it on {pretrained.name}.")
+        lora_rank = (report["vllm_config"]["lora_config"] or {}).get("max_lora_rank", 0)
         wrong = {
+            f"--dtype {config.model.dtype}": settings["dtype"].removeprefix("torch.") != config.model.dtype,
+            f"{LORA_VARIABLE}=1, --enable-lora and a --max-lora-rank of {config.learner.lora_rank} or more": (
+                sends_adapter(config) and lora_rank < config.learner.lora_rank
+            ),
             "--logprobs-mode processed_logprobs": settings["logprobs_mode"] != "processed_logprobs",
             f"--max-model-len {config.rollout.max_context}": settings["max_model_len"] < config.rollout.max_context,
             """--weight-transfer-config '{"backend": "nccl"}'""": config.rollout.weights_via == "nccl"
@@ -119,6 +79,8 @@ class ServerEngine:
         self.team_size, self._leads, self._shapes = ranks.size, ranks.is_first, pretrained.shapes()
         self._client, self._version = Client(config.rollout.urls), 0
         self._running: set[asyncio.Task[Completion]] = set()
+        self._adapter_folder = Path(config.run.dir).resolve() / ".adapter"
+        self._has_adapter = False
         self._transfer: Transfer = FolderTransfer(self._client, Path(config.run.dir) / ".weights")
         if config.rollout.weights_via == "nccl":
             from arl_trainer.rollout.engines.nccl import NcclTransfer
@@ -148,10 +110,18 @@ class ServerEngine:
             return
         self._client.call_all("pause?mode=abort")  # a killed job may have left requests behind
         self._transfer.send(every_tensor(weights, self._shapes))
-        self._client.call_all("update_weight_version", {"new_version": str(version)})
         self._client.call_all("resume")
-        self._version = version
-        self.drop_cache()
+        self._begin_version(version)
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        if not self._has_adapter:  # an earlier job may have left other weights
+            self.load_weights(base, version=version)
+        self._has_adapter = True
+        if self._leads:
+            adapter.save(self._adapter_folder)
+            where = {"lora_name": ADAPTER_NAME, "lora_path": str(self._adapter_folder), "load_inplace": True}
+            self._client.call_all("v1/load_lora_adapter", where)
+            self._begin_version(version)
 
     def drop_cache(self) -> None:
         if self._leads and not all(result["success"] for result in self._client.call_all("reset_prefix_cache")):
@@ -160,11 +130,18 @@ class ServerEngine:
     def close(self) -> None:
         if self._leads:
             self._transfer.close()
+            shutil.rmtree(self._adapter_folder, ignore_errors=True)
         self._client.close()
+
+    def _begin_version(self, version: int) -> None:
+        self._client.call_all("update_weight_version", {"new_version": str(version)})
+        self._version = version
+        self.drop_cache()
 
     async def _generate(self, request: Request) -> Completion:
         url = self._client.urls[request.key % len(self._client.urls)]  # an episode stays with its cached prefix
-        body = {"token_ids": request.prompt, "sampling_params": request.sampling()}
+        model = {"model": ADAPTER_NAME} if self._has_adapter else {}
+        body = {"token_ids": request.prompt, "sampling_params": request.sampling(), **model}
         (choice,) = (await self._client.call(url, "inference/v1/generate", body))["choices"]
         versions = {span["version"] for span in choice["weight_versions"] or ()}
         if choice["finish_reason"] == "abort" or versions != {str(self._version)}:

@@ -1,14 +1,19 @@
 """The real vLLM, colocated: each run of `rollout.tp` ranks holds one engine beside its part of the learner."""
 
 import os
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
+from arl_trainer.adapter import Adapter, sends_adapter
 from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
 from arl_trainer.pretrained import Pretrained
+from arl_trainer.ranks import Ranks
 from arl_trainer.rollout.engines.base import Completion, Request, every_tensor
 
 # vLLM reads these when it is imported.
@@ -23,20 +28,32 @@ for _name, _default in {
     os.environ.setdefault(_name, _default)
 
 from vllm import LLM, SamplingParams  # noqa: E402
+from vllm.config.lora import MaxLoRARanks  # noqa: E402
 from vllm.distributed import get_tp_group  # noqa: E402
+from vllm.lora.request import LoRARequest  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
 from vllm.sampling_params import RequestOutputKind  # noqa: E402
 
 SPARE_TOKENS = 256  # vLLM keeps one cache block for itself, and rounds the rest down
 
 
-def check_supported() -> None:
+def check_supported(config: Config) -> None:
+    _lora_options(config)
     if current_platform.is_unspecified():
         raise UsageError("The installed vLLM finds no device that it supports. Pass --rollout.engine builtin.")
 
 
+def _lora_options(config: Config) -> dict[str, Any]:
+    if not sends_adapter(config):
+        return {}
+    rank, offered = config.learner.lora_rank, get_args(MaxLoRARanks)
+    if rank > max(offered):
+        raise UsageError(f"learner.lora_rank is {rank}, but vLLM takes at most {max(offered)}. Lower it.")
+    return {"enable_lora": True, "max_lora_rank": min(size for size in offered if size >= rank)}
+
+
 class VllmEngine:
-    def __init__(self, config: Config, pretrained: Pretrained) -> None:
+    def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         model, dtype = pretrained.config, getattr(torch, config.model.dtype)
         self.team_size, self._sleeps, self._asleep = config.rollout.tp, config.rollout.sleep, False
         kv_heads = max(1, pretrained.kv_heads // self.team_size)
@@ -55,9 +72,13 @@ class VllmEngine:
             logprobs_mode="processed_logprobs",  # the default ignores the temperature
             generation_config="vllm",  # or the checkpoint's top-p and top-k would apply
             seed=0,
+            distributed_timeout_seconds=int(ranks.timeout.total_seconds()),
+            cpu_distributed_timeout_seconds=int(ranks.timeout.total_seconds()),
+            **_lora_options(config),
         )
         self._shapes, self._version, self._team = pretrained.shapes(), 0, get_tp_group()
         self._submitted: list[Request] = []
+        self._lora: Any = None  # the LoRARequest that names the loaded adapter
 
     def submit(self, request: Request) -> None:
         self._submitted.append(request)
@@ -86,6 +107,20 @@ class VllmEngine:
         self._version, self._asleep = version, False
         self.drop_cache()
 
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        if self._asleep:  # otherwise it holds the base that it loaded itself
+            self.load_weights(base, version=version)
+        number = 1
+        if self._lora is not None:
+            self._llm.llm_engine.remove_lora(self._lora.lora_int_id)
+            number = self._lora.lora_int_id + 1
+        with tempfile.TemporaryDirectory() as folder:
+            adapter.save(Path(folder))
+            self._lora = LoRARequest("policy", number, folder)
+            self._llm.llm_engine.add_lora(self._lora)
+        self._version = version
+        self.drop_cache()
+
     def drop_cache(self) -> None:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("The cache cannot be dropped while requests run.")
@@ -94,10 +129,15 @@ class VllmEngine:
         """This ends the default process group, so call it last."""
         self._llm.llm_engine.engine_core.shutdown()
 
+    def abandon(self) -> None:
+        """Keep vLLM from ending the process groups at exit. That would wait for ranks that are inside a collective."""
+        self._llm.llm_engine.engine_core._finalizer.detach()
+
     def _step(self, requests: list[Request]) -> list[Completion]:
         for request in requests:
             sampling = SamplingParams(**request.sampling(), output_kind=RequestOutputKind.FINAL_ONLY)
-            self._llm.llm_engine.add_request(str(request.key), {"prompt_token_ids": list(request.prompt)}, sampling)
+            prompt = {"prompt_token_ids": list(request.prompt)}
+            self._llm.llm_engine.add_request(str(request.key), prompt, sampling, lora_request=self._lora)
         completions = []
         for result in self._llm.llm_engine.step():
             (output,) = result.outputs

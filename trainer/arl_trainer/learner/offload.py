@@ -1,10 +1,12 @@
 """Parks tensors in host memory while the engine needs the device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+BLOCK_BYTES = 1 << 26  # torch rounds each pinned allocation up to a power of two, so tensors share blocks of one
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -17,20 +19,34 @@ class Parked:
     """Empties the tensors' storage and later refills it, so that every view of them stays valid."""
 
     def __init__(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> None:
-        self._storages: list[tuple[UntypedStorage, int, Tensor | None]] = []
-        for tensors, copied in ((kept, True), (scratch, False)):
-            for tensor in tensors:
-                storage, host = local(tensor).untyped_storage(), None
-                if size := storage.nbytes():  # 0 for a second view of one storage
-                    if copied:
-                        host = torch.empty(size, dtype=torch.uint8, pin_memory=tensor.is_cuda)
-                        host.untyped_storage().copy_(storage)
-                    self._storages.append((storage, size, host))
-                    storage.resize_(0)
+        self._copies: list[tuple[Tensor, Tensor]] = []  # a piece on the device, and its place on the host
+        self._unused = torch.empty(0, dtype=torch.uint8)  # of the newest block
+        self._storages = []
+        for whole in _bytes_of(kept):
+            self._copy_out(whole)
+            self._storages.append(whole)
+        self._storages += _bytes_of(scratch)
+        for whole in self._storages:
+            whole.untyped_storage().resize_(0)
 
     def restore(self) -> None:
-        while self._storages:
-            storage, size, host = self._storages.pop()
-            storage.resize_(size)
-            if host is not None:
-                storage.copy_(host.untyped_storage())
+        for whole in self._storages:
+            whole.untyped_storage().resize_(len(whole))
+        for piece, host in self._copies:
+            piece.copy_(host)
+
+    def _copy_out(self, rest: Tensor) -> None:
+        while len(rest):
+            if not len(self._unused):
+                self._unused = torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=rest.is_cuda)
+            size = min(len(rest), len(self._unused))
+            self._copies.append((rest[:size], self._unused[:size].copy_(rest[:size])))
+            rest, self._unused = rest[size:], self._unused[size:]
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Each distinct storage, whole."""
+    shards = {shard.untyped_storage().data_ptr(): shard for shard in map(local, tensors)}
+    for shard in shards.values():
+        entries = shard.untyped_storage().nbytes() // shard.element_size()
+        yield shard.as_strided((entries,), (1,), 0).view(torch.uint8)

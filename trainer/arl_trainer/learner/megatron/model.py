@@ -82,9 +82,10 @@ def build_model(config: Config, pretrained: Pretrained, device: torch.device, *,
         rope_scaling=source.rope_parameters["rope_type"] == "llama3",
         rope_scaling_factor=source.rope_parameters.get("factor", 1.0),
     )
-    if (
-        critic and model.post_process
-    ):  # whole on every TP rank, where it sees the same states and gets the same gradient
+    if transformer.fp8 and transformer.fp16:
+        transformer_engine.keep_fp8_out_of_logprobs(model)
+    if critic and model.post_process:
+        # It is whole on every TP rank, where it sees the same states and gets the same gradient.
         model.output_layer = value_layer(source.hidden_size, transformer.params_dtype)
     return model.to(device)
 

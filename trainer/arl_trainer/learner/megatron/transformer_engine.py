@@ -1,6 +1,9 @@
 """Megatron's settings for Transformer Engine, which brings FP8 and the flash and cuDNN attention kernels."""
 
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +20,27 @@ _claimed: set[str] = set()
 
 
 def settings(learner: LearnerConfig) -> dict[str, Any]:
-    """Keywords for TransformerConfig. Weights, embeddings, attention and the head stay in bf16."""
+    """Keywords for TransformerConfig. Weights, embeddings, attention and the head stay in 16 bits."""
     if learner.attention == "torch":
         return {}
-    fp8 = {} if learner.fp8 == "none" else {"fp8": "e4m3", "fp8_recipe": learner.fp8, "fp8_param": False}
-    return {"attention_backend": ATTENTION[learner.attention], "apply_rope_fusion": True, **fp8}
+    chosen = {"attention_backend": ATTENTION[learner.attention], "apply_rope_fusion": True}
+    if learner.fp8 != "none":
+        chosen |= {"fp8": "e4m3", "fp8_recipe": learner.fp8, "fp8_param": False}
+        # The cache would double the weights of the policy and the reference, and stay on the card beside the engine.
+        chosen["disable_parameter_transpose_cache"] = True
+    return chosen
+
+
+def keep_fp8_out_of_logprobs(model: Any) -> None:
+    """Under recomputation, log-probs come from passes without gradients. FP8's rounding would swamp their ratios."""
+    from transformer_engine.pytorch import autocast
+
+    def run(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        with nullcontext() if torch.is_grad_enabled() else autocast(enabled=False):
+            return forward(*inputs, **options)
+
+    for layer in model.decoder.layers:
+        layer.forward = partial(run, layer.forward)
 
 
 def check_usable(learner: LearnerConfig) -> None:

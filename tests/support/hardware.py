@@ -1,0 +1,28 @@
+"""The GPU recipes' cards and their models' shapes, with no download."""
+
+from transformers import AutoConfig
+
+from tests.support.fake_gpu.device import Card
+
+GIB = 2**30
+RTX_4090, H100, B200 = Card("RTX 4090", 8, 9, 22 * GIB), Card("H100", 9, 0, 79 * GIB), Card("B200", 10, 0, 178 * GIB)
+# The learner's ranks, and their card.
+HARDWARE = {
+    "single_24gb": (1, RTX_4090),
+    "cluster_h100x8": (8, H100),
+    "cluster_h100x8_servers": (4, H100),
+    "cluster_b200x16_fp8": (16, B200),
+    "cluster_b200x16_bf16": (16, B200),
+}
+BILLIONS = {"Qwen/Qwen3-1.7B": 1.72, "Qwen/Qwen3-8B": 8.19, "Qwen/Qwen3-32B": 32.76}
+_KEYS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings"
+_SIZES = {
+    "Qwen/Qwen3-1.7B": (28, 2048, 6144, 16, True),
+    "Qwen/Qwen3-8B": (36, 4096, 12288, 32, False),
+    "Qwen/Qwen3-32B": (64, 5120, 25600, 64, False),
+}
+
+
+def shape_of(name):
+    sizes = dict(zip(_KEYS, _SIZES[name], strict=True))
+    return AutoConfig.for_model("qwen3", num_key_value_heads=8, head_dim=128, **sizes)

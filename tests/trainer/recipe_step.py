@@ -1,0 +1,136 @@
+"""One RL step of a GPU recipe on the fake card, as its first rank, at its model's real size.
+
+It takes a scratch folder, the recipe and any flags, and prints its findings as JSON.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from arl_trainer import loop, preflight, variables
+from arl_trainer.config.files import load_config
+from arl_trainer.parts import assembled
+from arl_trainer.pretrained import Pretrained
+from arl_trainer.ranks import Ranks
+from arl_trainer.records import Collected, Episode, Group
+from arl_trainer.runs.folder import RunFolder
+from arl_trainer.runs.run import Run
+from arl_trainer.sizing import OVERHEAD_BYTES, estimate_memory
+from tests.support.fake_gpu import device, transformer_engine
+from tests.support.fake_gpu.operators import require_cuda
+from tests.support.hardware import HARDWARE, shape_of
+from tests.support.runs import turn
+
+TURN_TOKENS = 1024
+
+
+class Engine:
+    """Holds the memory that vLLM would: its share of the weights, and the KV cache that it is told to make."""
+
+    def __init__(self, config, pretrained):
+        self._rollout, self._dtype = config.rollout, getattr(torch, config.model.dtype)
+        self._weights = sum(shape.numel() for shape in pretrained.shapes().values())
+        model = pretrained.config
+        self._cache = config.rollout.cache_tokens * 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+        self._held = {}
+        self._wake("weights", self._weights)
+        self._wake("cache", self._cache)
+
+    def sleep(self):
+        if self._rollout.sleep:
+            self._held.clear()
+
+    def load_weights(self, weights, *, version):
+        self._wake("weights", self._weights)
+        for name, tensor in weights:
+            require_cuda(name, tensor)
+        self._wake("cache", self._cache)
+
+    def load_adapter(self, base, adapter, *, version):
+        self.load_weights(base, version=version)
+
+    def _wake(self, part, entries):
+        if part not in self._held and not self._rollout.urls:
+            self._held[part] = torch.empty(entries // self._rollout.tp, dtype=self._dtype, device="cuda")
+
+
+def full_packs(config, layout):
+    """A batch that gives each rank one full pack in each minibatch."""
+    chance = random.Random(0)
+    reply = config.rollout.max_tokens
+
+    def episode(number):
+        ids = [number, *chance.choices(range(150_000), k=TURN_TOKENS)]
+        played = turn(ids[:-reply], ids[-reply:], reward=number % 2)
+        return Episode(task=0, turns=(played,), success=False, ending="turn_limit", last_observation="")
+
+    count = config.algorithm.minibatches * layout.replicas * layout.pack_tokens // TURN_TOKENS
+    groups = [Group((episode(number), episode(number + 1))) for number in range(0, count, 2)]
+    return Collected(played=groups, kept=groups, failed=[])
+
+
+def without_reading_weights(_, attn_implementation, **__):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16, attn_implementation=attn_implementation)
+    model.to_empty(device="cpu").tie_weights()
+    return model, {"missing_keys": []}
+
+
+def flex_attention(query, key, value, *, block_mask, **_):
+    """It keeps what flash-attn keeps. tests/kernels/compile_for_gpu.py compiles the real one."""
+    require_cuda("FlexAttention", query, key, value, block_mask.as_tuple())
+    return transformer_engine.FlashAttention.apply(query, key, value)
+
+
+def step(config, pretrained, ranks):
+    folder = RunFolder(Path(config.run.dir))
+    with (
+        ranks.connected(),
+        assembled(config, pretrained, ranks, SimpleNamespace(), Engine(config, pretrained)) as parts,
+        Run.opened(config, folder, ranks) as run,
+    ):
+        parts.supply.take = lambda _: full_packs(config, parts.learner.layout)
+        parts.supply.settle = lambda: None
+        parts.learner.begin_rl()
+        parts.publish(0)
+        loop.improve(run, parts, 1)
+        parts.publish(1)
+        run.log_step(1, parts)
+        return parts.learner.policy.kernels() | {"metrics": folder.metrics()[-1]}
+
+
+if __name__ == "__main__":
+    scratch, recipe, *flags = sys.argv[1:]
+    count, card = HARDWARE[recipe]
+    memory, launched = device.install(card)
+    memory.capacity -= OVERHEAD_BYTES
+    settings = load_config(recipe, ["--run.dir", f"{scratch}/run", *flags])
+    variables.set_defaults(settings)
+    shape = shape_of(settings.model.name)
+    world = Ranks(0, count, torch.device("cuda", 0), count)
+    if settings.learner.backend == "megatron":
+        transformer_engine.install(Path(scratch))
+        patch("arl_trainer.learner.megatron.weights.WeightMap.load").start()
+    else:
+        patch("transformers.AutoConfig.from_pretrained", lambda _: shape).start()
+        patch("transformers.AutoModelForCausalLM.from_pretrained", without_reading_weights).start()
+        patch("arl_trainer.learner.transformers.flex._compiled", lambda: flex_attention).start()
+
+    model = Pretrained(name=settings.model.name, config=shape, tokenizer=None, generation=None)
+    settings = preflight.resolve(settings, model, world.device)
+    preflight.check_ranks(settings, world)
+    preflight.check_learner(settings, model, world.device)
+    findings = step(settings, model, world) | {
+        "dtype": settings.model.dtype,
+        "peak": memory.peak,
+        "estimate": estimate_memory(settings, model, count).peak - OVERHEAD_BYTES,
+        "triton": sorted(set(launched)),
+        "products": sorted(transformer_engine.products),
+    }
+    print("\nfindings", json.dumps(findings))

@@ -25,4 +25,4 @@ _SIZES = {
 
 def shape_of(name):
     sizes = dict(zip(_KEYS, _SIZES[name], strict=True))
-    return AutoConfig.for_model("qwen3", num_key_value_heads=8, head_dim=128, **sizes)
+    return AutoConfig.for_model("qwen3", num_key_value_heads=8, head_dim=128, max_position_embeddings=40960, **sizes)

@@ -37,7 +37,9 @@ class Engine:
         self._rollout, self._dtype = config.rollout, getattr(torch, config.model.dtype)
         self._weights = sum(shape.numel() for shape in pretrained.shapes().values())
         model = pretrained.config
-        self._cache = config.rollout.cache_tokens * 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+        self._cache = (
+            config.rollout.cache_tokens * 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+        )
         self._held = {}
         self._wake("weights", self._weights)
         self._wake("cache", self._cache)

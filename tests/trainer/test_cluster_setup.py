@@ -116,9 +116,7 @@ MEGATRON = {"learner__backend": "megatron"}
         ("H100", ["flash-attn-4"], FLASH | {"model__dtype": "float32"}, "cannot run in float32"),
     ],
 )
-def test_what_the_card_cannot_run_is_refused(
-    tiny_model, monkeypatch, name, installed, changes, advice
-):
+def test_what_the_card_cannot_run_is_refused(tiny_model, monkeypatch, name, installed, changes, advice):
     with pytest.raises(UsageError, match=advice):
         check_on(name, installed, tiny_model, monkeypatch, **changes)
 

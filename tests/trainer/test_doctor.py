@@ -88,9 +88,7 @@ def test_a_smoke_test_leaves_the_engine_awake(cloned, tmp_path, monkeypatch):
     """vLLM cannot shut down in its sleep."""
     calls = []
     monkeypatch.setattr(BuiltinEngine, "sleep", lambda _: calls.append("sleep"))
-    monkeypatch.setattr(
-        BuiltinEngine, "load_weights", lambda *_, **__: calls.append("wake")
-    )
+    monkeypatch.setattr(BuiltinEngine, "load_weights", lambda *_, **__: calls.append("wake"))
     main(["train", "quickstart", "--smoke", *flags(cloned, tmp_path / "run")])
     assert calls[-2:] == ["sleep", "wake"]
 

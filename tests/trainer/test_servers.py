@@ -48,9 +48,7 @@ def test_a_server_keeps_the_engine_contract(served, tiny_model, ranks, tmp_path)
 
 
 @pytest.mark.no_gpu
-def test_an_nccl_transfer_reaches_the_server_past_a_proxy(
-    served, tiny_model, ranks, tmp_path, monkeypatch
-):
+def test_an_nccl_transfer_reaches_the_server_past_a_proxy(served, tiny_model, ranks, tmp_path, monkeypatch):
     """Both ends are vLLM's own. Only the broadcast between them is a stand-in."""
     vllm_on_cpu.replace_nccl(monkeypatch.setattr)
     monkeypatch.setattr("arl_trainer.rollout.engines.nccl.CHUNK_BYTES", 100_000)

@@ -1,68 +1,46 @@
 """The memory estimate, and the GPU recipes under it."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from arl_trainer import preflight
-from arl_trainer.config.files import load_config, recipes
-from arl_trainer.learner.megatron import support
+from arl_trainer.config.files import load_config
+from arl_trainer.learner import offload
 from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import Ranks
 from arl_trainer.sizing import estimate_memory
+from tests.support.hardware import BILLIONS, GIB, H100, shape_of
 from tests.support.runs import resolved
 from tests.trainer.learner_contract import learner_for, make_turns
 from tests.trainer.test_learners import update
-
-GIB = 2**30
-# Billions of parameters, then layers, width, feed-forward width, heads and whether the head is tied.
-QWEN3 = {
-    "Qwen/Qwen3-1.7B": (1.72, 28, 2048, 6144, 16, True),
-    "Qwen/Qwen3-8B": (8.19, 36, 4096, 12288, 32, False),
-    "Qwen/Qwen3-32B": (32.76, 64, 5120, 25600, 64, False),
-}
-# The learner's ranks, and the GiB that one such GPU has.
-HARDWARE = {
-    "single_24gb": (1, 22),
-    "cluster_h100x8": (8, 79),
-    "cluster_h100x8_servers": (4, 79),
-    "cluster_b200x16_fp8": (16, 178),
-    "cluster_b200x16_bf16": (16, 178),
-}
 
 
 @cache
 def planned(recipe, *flags):
     """The recipe as it resolves on a GPU, with its model's shapes and no download."""
     config = load_config(recipe, flags)
-    billions, *sizes = QWEN3[config.model.name]
-    keys = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings"
-    shape = AutoConfig.for_model("qwen3", num_key_value_heads=8, head_dim=128, **dict(zip(keys, sizes, strict=True)))
-    pretrained = Pretrained(name=config.model.name, config=shape, tokenizer=None, generation=None)
-    assert sum(size.numel() for size in pretrained.shapes().values()) / 1e9 == pytest.approx(billions, abs=0.01)
-    return preflight.resolve(config, pretrained, torch.device("cuda")), pretrained
+    pretrained = Pretrained(name=config.model.name, config=shape_of(config.model.name), tokenizer=None, generation=None)
+    billions = sum(size.numel() for size in pretrained.shapes().values()) / 1e9
+    assert billions == pytest.approx(BILLIONS[config.model.name], abs=0.01)
+    with patch("torch.cuda.is_bf16_supported", return_value=True):
+        return preflight.resolve(config, pretrained, torch.device("cuda")), pretrained
 
 
-@pytest.mark.parametrize("recipe", [name for name in recipes() if name.startswith(("single_", "cluster_"))])
-def test_each_recipe_fits_its_hardware(recipe, monkeypatch):
-    (config, pretrained), (ranks, memory) = planned(recipe), HARDWARE[recipe]
-    preflight.check_ranks(config, Ranks(0, ranks, torch.device("cuda"), min(ranks, 8)))
-    if config.learner.backend == "megatron":
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        monkeypatch.setattr("arl_trainer.learner.megatron.transformer_engine.check_usable", lambda _: None)
-        support.check_supported(config, pretrained)
-    assert estimate_memory(config, pretrained, ranks).peak < 0.9 * memory * GIB
-    if config.learner.fp8 != "none" or config.rollout.urls:
-        assert config.algorithm.tis_cap == 2
-
-
-def test_the_fp8_recipe_and_its_twin_differ_in_fp8_alone():
+def test_the_fp8_recipe_and_its_twin_differ_in_precision_alone():
     fp8, bf16 = (load_config(f"cluster_b200x16_{kind}").model_dump() for kind in ("fp8", "bf16"))
     differing = {f"{name}.{key}" for name, section in fp8.items() for key in section if section[key] != bf16[name][key]}
-    assert differing == {"learner.fp8", "run.dir"}
+    assert differing == {"learner.fp8", "model.dtype", "algorithm.minibatches", "run.dir"}
     assert (fp8["learner"]["fp8"], bf16["learner"]["fp8"]) == ("mxfp8", "none")
+
+
+def test_the_swegym_recipe_caches_every_chat_in_progress_and_fits_an_h100():
+    command = "--rollout.engine=vllm", "--rollout.sleep=true", "--learner.fsdp=true"
+    config, pretrained = planned("swegym_grpo", "--model.template_kwargs={}", *command)
+    in_progress = config.env.workers * config.env.episodes_per_worker
+    assert config.rollout.cache_tokens >= in_progress * config.rollout.max_context
+    assert estimate_memory(config, pretrained, 8).peak < H100.total_memory
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -93,3 +71,16 @@ def test_a_critic_costs_what_the_policy_does():
 )
 def test_what_the_manual_says_lowers_memory_does(change):
     assert on_h100s(f"--{change}").peak < on_h100s().peak - GIB
+
+
+def test_offloading_pins_no_more_than_it_holds(monkeypatch):
+    """torch rounds each pinned allocation up to a power of two."""
+    monkeypatch.setattr(offload, "BLOCK_BYTES", 1 << 12)
+    tensors = [torch.randn(size) for size in (1025, 3, 5000, 40_000, 1100)]
+    views, want = [tensor[1:] for tensor in tensors], [tensor[1:].clone() for tensor in tensors]
+    parked = offload.Parked([*tensors, *views], [])
+    blocks = {host.untyped_storage().data_ptr(): host.untyped_storage().nbytes() for _, host in parked._copies}
+    pinned = sum(1 << (size - 1).bit_length() for size in blocks.values())
+    assert pinned < 1.03 * sum(tensor.nbytes for tensor in tensors)
+    parked.restore()
+    torch.testing.assert_close(views, want, atol=0, rtol=0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from arl_kernels.schedule import GPU_WORKSPACE_BYTES
+from arl_trainer.adapter import sends_adapter
 from arl_trainer.config.schema import Config
 from arl_trainer.pretrained import Pretrained
 
@@ -19,33 +20,58 @@ class Estimate:
 
 def estimate_memory(config: Config, pretrained: Pretrained, ranks: int) -> Estimate:
     learner, rollout = config.learner, config.rollout
-    size, shapes = getattr(torch, config.model.dtype).itemsize, pretrained.shapes()
-    total = trained = sum(shape.numel() for shape in shapes.values())
+    size = getattr(torch, config.model.dtype).itemsize
+    shapes = pretrained.shapes()
+    total = sum(shape.numel() for shape in shapes.values())
+    trained = total
     if learner.lora_rank:
         trained = sum(learner.lora_rank * sum(shape) for name, shape in shapes.items() if "_proj.weight" in name)
-    split = ranks if learner.fsdp else learner.tp * learner.pp
-    held = 4 if learner.fsdp else size  # FSDP2's shards are the master weights
-    state = trained * (8 + 4 * (held < 4)) / (ranks if learner.backend == "megatron" else split)
-    kv_bytes = 2 * pretrained.config.num_hidden_layers * pretrained.kv_heads * pretrained.head_dim * size
-    aliased = (
-        rollout.engine == "builtin" and learner.backend == "transformers" and not learner.fsdp and trained == total
-    )
-    engine = 0 if rollout.urls else (total * size * (not aliased) + rollout.cache_tokens * kv_bytes) / rollout.tp
-    weights = (trained * held + (total - trained) * size + 2 * total * (learner.fp8 != "none")) / split
-    gradients, critics = trained * 4 / split, int(config.algorithm.needs_critic)
+
+    shards = ranks if learner.fsdp else learner.tp * learner.pp
+    trained_size = 4 if learner.fsdp else size  # FSDP2's shards are the master weights
+    weights = (trained * trained_size + (total - trained) * size) / shards
+    gradients = trained * 4 / shards
+    state_size = 8 if trained_size == 4 else 12  # two moments, and a master weight if there is none yet
+    optimizer = trained * state_size / (ranks if learner.backend == "megatron" else shards)
+    reference = trained * trained_size / shards if config.algorithm.needs_reference else 0
+    networks = 2 if config.algorithm.needs_critic else 1
+    engine_weights, cache = _engine(config, pretrained, total * size, size)
     parts = {
         "weights": weights,
         "gradients": gradients,
-        "optimizer": state,
-        "critic": (weights + gradients + state) * critics,  # it trains after the policy, in the same activations' room
-        "reference": trained * held / split * config.algorithm.needs_reference,
-        "activations": _activations(config, pretrained, size),
-        "engine": engine,
+        "optimizer": optimizer,
+        "critic": (weights + gradients + optimizer) * (networks - 1),  # it reuses the room of the policy's activations
+        "reference": reference,
+        "activations": _activations(config, pretrained, size) + _fp8_weights(config, total),
+        "engine": engine_weights + cache,
         "overhead": OVERHEAD_BYTES,
     }
-    released = rollout.cache_tokens * kv_bytes if rollout.engine == "builtin" else engine * rollout.sleep
-    parked = ((gradients + state) * (1 + critics) + parts["reference"]) * learner.offload
-    return Estimate(parts, sum(parts.values()) - min(released, parked + parts["activations"]))
+
+    free_while_training = cache if rollout.engine == "builtin" else 0.0
+    if rollout.sleep:
+        free_while_training = parts["engine"]
+    free_while_playing = parts["activations"]
+    if learner.offload:
+        free_while_playing += (gradients + optimizer) * networks + reference
+    return Estimate(parts, sum(parts.values()) - min(free_while_training, free_while_playing))
+
+
+def _engine(config: Config, pretrained: Pretrained, model_bytes: int, size: int) -> tuple[float, float]:
+    """The bytes of its own weights, and of its KV cache."""
+    learner, rollout = config.learner, config.rollout
+    if rollout.urls:
+        return 0, 0
+    shares_weights = rollout.engine == "builtin" and learner.backend == "transformers" and not learner.fsdp
+    if learner.lora_rank and not sends_adapter(config):
+        shares_weights = False
+    token_bytes = 2 * pretrained.config.num_hidden_layers * pretrained.kv_heads * pretrained.head_dim * size
+    return 0 if shares_weights else model_bytes / rollout.tp, rollout.cache_tokens * token_bytes / rollout.tp
+
+
+def _fp8_weights(config: Config, parameters: int) -> float:
+    """A layer keeps its weights in FP8 until its backward pass. Under recomputation, that is one layer at a time."""
+    learner = config.learner
+    return 0 if learner.fp8 == "none" or learner.recompute else parameters / learner.tp
 
 
 def _activations(config: Config, pretrained: Pretrained, size: int) -> float:

@@ -12,5 +12,7 @@ def build_library(folder):
     torch = Path(importlib.util.find_spec("torch").origin).parent
     source, library = Path(__file__).with_name("device.cpp"), folder / "libfake_gpu.so"
     linking = f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}", "-ltorch_cpu", "-lc10"
-    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", f"-I{torch / 'include'}", source, *linking, "-o", library], check=True)
+    subprocess.run(
+        ["c++", "-std=c++20", "-shared", "-fPIC", f"-I{torch / 'include'}", source, *linking, "-o", library], check=True
+    )
     return library

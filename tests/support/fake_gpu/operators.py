@@ -42,7 +42,9 @@ class Operators(TorchDispatchMode):
         uses_card = starts_on_card or ends_on_card
         if not uses_card or operator.overloadpacket in NEED_NO_KERNEL:
             return operator(*args, **kwargs)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), COMPOSITE):  # inside our own operators, these arrive whole
+        if torch._C._dispatch_has_kernel_for_dispatch_key(
+            operator.name(), COMPOSITE
+        ):  # inside our own operators, these arrive whole
             with self:
                 return operator._op_dk(COMPOSITE, *args, **kwargs)
         if operator.is_view:
@@ -85,7 +87,11 @@ class Operators(TorchDispatchMode):
             return self._memory.values_of(tensor) if tensor.is_cuda else tensor
 
         has_values = all(values(tensor) is not None for tensor in tensors)
-        if has_values and tensors and operator.overloadpacket not in (aten.new_empty, aten.new_zeros, aten.mm, aten.addmm):
+        if (
+            has_values
+            and tensors
+            and operator.overloadpacket not in (aten.new_empty, aten.new_zeros, aten.mm, aten.addmm)
+        ):
             return call(values, "cpu")
         if operator is aten._local_scalar_dense.default:
             return 0

@@ -6,7 +6,6 @@ A stand-in checks its arguments' devices, and allocates what the kernel would re
 import enum
 import os
 import sys
-import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -47,6 +46,10 @@ class Compiled(ModuleType):
         return getattr(self, name)
 
 
+def _tensor_places(*names):
+    return enum.IntEnum("Places", [name.format(gemm) for gemm in (1, 2, 3) for name in names], start=0)
+
+
 def _torch_dtype(dtype):
     return getattr(torch, dtype.name[1:].lower())
 
@@ -62,7 +65,9 @@ def quantize(tensor, quantizer, output=None, _skip=None):
     if quantizer is None:
         return tensor
     assert quantizer.is_quantizable(tensor), f"{tuple(tensor.shape)} is not whole blocks"
-    return output if output is not None else quantizer.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return (
+        output if output is not None else quantizer.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    )
 
 
 def generic_gemm(a, transposes_a, b, transposes_b, out, quantizer, out_dtype, bias, *_, **__):
@@ -121,14 +126,30 @@ def flash_attn_varlen_func(query, key, value, *, cu_seqlens_q, cu_seqlens_k, cau
     return FlashAttention.apply(query, key, value), None
 
 
+def fused_attn_fwd(*arguments):
+    require_cuda("cuDNN's attention", arguments)
+    query = arguments[16]
+    return query.new_empty(query.shape), query.new_empty(*query.shape[:-1], 1, dtype=torch.float32), query.new_empty(2)
+
+
+def fused_attn_bwd(*arguments):
+    require_cuda("cuDNN's attention", arguments)
+    return *(states.new_empty(states.shape) for states in arguments[19:22]), None, None
+
+
 def install(scratch):
     """Call it before Megatron is imported, which looks for Transformer Engine once."""
     compiled = sys.modules["transformer_engine_torch"] = Compiled("transformer_engine_torch")
     compiled.DType = enum.IntEnum("DType", DTYPES, start=0)
+    compiled.FP8FwdTensors = _tensor_places("GEMM{}_INPUT", "GEMM{}_WEIGHT", "GEMM{}_OUTPUT")
+    compiled.FP8BwdTensors = _tensor_places("GRAD_OUTPUT{}", "GRAD_INPUT{}")
     compiled.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", FUSED_BACKENDS)
-    for kernel in (create_empty_quantized_tensor, quantize, generic_gemm, rmsnorm_fwd, rmsnorm_bwd, multi_tensor_l2norm, multi_tensor_adam):
+    layers = generic_gemm, rmsnorm_fwd, rmsnorm_bwd, fused_attn_fwd, fused_attn_bwd
+    for kernel in (create_empty_quantized_tensor, quantize, multi_tensor_l2norm, multi_tensor_adam, *layers):
         setattr(compiled, kernel.__name__, kernel)
     compiled.fused_rope_forward = compiled.fused_rope_backward = fused_rope
+    compiled.swap_first_dims = lambda tensor, out: require_cuda("swap_first_dims", tensor, out)
+    compiled.get_fused_attn_backend = lambda _: (FUSED_BACKENDS["NVTE_F16_arbitrary_seqlen"], "")
     compiled.get_cublasLt_version = lambda: 130100
     compiled.get_cudnn_version = lambda: 92400
 

@@ -21,7 +21,7 @@ PINS = {
     "torch": "2.14.0",
     "triton": "3.8.0",
     "transformers": "5.27.1",
-    "megatron-core": "0.19.2",
+    "megatron-core": "0.21.0",
     "vllm": "0.36.0",
     "transformer-engine": "2.21.0",
     "flash-attn-4": "4.0.0b43",

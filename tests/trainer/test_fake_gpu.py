@@ -1,0 +1,63 @@
+"""Each GPU recipe takes a step on a fake card, through the real Megatron-Core and Transformer Engine's Python."""
+
+import json
+
+import pytest
+
+from arl_trainer.config.files import recipes
+from tests.support.fake_gpu import build_library
+from tests.support.processes import python
+
+pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
+
+GPU_RECIPES = [name for name in recipes() if name.startswith(("single_", "cluster_"))]
+PLAIN_FORWARD, PLAIN_BACKWARD, FP8_FORWARD, FP8_BACKWARD = [False, False], [False, True], [True, False], [True, True]
+H100_FP8 = (
+    "--learner.fp8=blockwise",
+    "--model.dtype=bfloat16",
+    "--learner.recompute=false",
+    "--learner.pack_tokens=4096",
+)
+
+
+@pytest.fixture(scope="module")
+def on_fake_gpu(tmp_path_factory):
+    library = build_library(tmp_path_factory.mktemp("fake_gpu"))
+
+    def run(module, *arguments, check=True):
+        return python("-m", "tests.support.fake_gpu", library, module, *arguments, check=check, TORCHDYNAMO_DISABLE="1")
+
+    return run
+
+
+def step(on_fake_gpu, scratch, recipe, *flags):
+    output = on_fake_gpu("tests.trainer.recipe_step", scratch, recipe, *flags).stdout
+    findings = json.loads(output.rpartition("\nfindings ")[2].splitlines()[0])
+    assert findings["estimate"] == pytest.approx(findings["peak"], rel=0.15)
+    assert {"head_forward", "row_pass", "segment_loss"} <= set(findings["triton"])
+    assert findings["metrics"]["skipped_updates"] == 0
+    return findings
+
+
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_gpu, tmp_path, recipe):
+    lone_update = recipe.endswith("bf16")
+    findings = step(on_fake_gpu, tmp_path, recipe, *[] if lone_update else ["--algorithm.minibatches=2"])
+    assert findings["dtype"] == ("bfloat16" if lone_update else "float16")
+    if recipe.endswith("fp8"):
+        assert findings["fp8"] == "MXFP8BlockScaling in 256 linear layers"
+        assert findings["products"] == [PLAIN_FORWARD, FP8_BACKWARD], "FP8 computes the gradient, and no log-prob"
+    elif recipe.startswith("cluster_"):
+        assert findings["attention"].startswith("flash-attn 4")
+        assert findings["products"] == [PLAIN_FORWARD, PLAIN_BACKWARD]
+
+
+def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
+    flags = *H100_FP8, "--learner.attention=cudnn", "--algorithm.minibatches=1"
+    findings = step(on_fake_gpu, tmp_path, "cluster_h100x8", *flags)
+    assert (findings["attention"], findings["fp8"]) == ("cuDNN", "Float8BlockScaling in 144 linear layers")
+    assert findings["products"] == [FP8_FORWARD, FP8_BACKWARD]
+
+
+def test_the_fake_card_refuses_what_a_real_one_would(on_fake_gpu):
+    assert "checked" in on_fake_gpu("tests.trainer.fake_gpu_check").stdout

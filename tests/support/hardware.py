@@ -5,7 +5,11 @@ from transformers import AutoConfig
 from tests.support.fake_gpu.device import Card
 
 GIB = 2**30
-RTX_4090, H100, B200 = Card("RTX 4090", 8, 9, 22 * GIB), Card("H100", 9, 0, 79 * GIB), Card("B200", 10, 0, 178 * GIB)
+RTX_3090 = Card("RTX 3090", 8, 6, 22 * GIB, 99 * 1024)
+RTX_4090 = Card("RTX 4090", 8, 9, 22 * GIB, 99 * 1024)
+A100 = Card("A100", 8, 0, 79 * GIB, 163 * 1024)
+H100 = Card("H100", 9, 0, 79 * GIB, 227 * 1024)
+B200 = Card("B200", 10, 0, 178 * GIB, 227 * 1024)
 # The learner's ranks, and their card.
 HARDWARE = {
     "single_24gb": (1, RTX_4090),

@@ -8,7 +8,9 @@ from liger_kernel.ops import rms_norm
 from torch.testing import assert_close
 from triton.runtime import interpreter
 
+from arl_trainer import self_test
 from arl_trainer.ranks import Ranks
+from tests.support.runs import resolved
 from tests.trainer.learner_contract import learner_for, make_turns
 from tests.trainer.test_learners import update
 
@@ -34,4 +36,9 @@ if __name__ == "__main__":
     assert_close(
         (fused.scores.logprobs, fused.grad_norms), (plain.scores.logprobs, plain.grad_norms), atol=1e-4, rtol=1e-4
     )
+    for backend, count in (("transformers", 3), ("megatron", 1)):
+        settings = resolved(sys.argv[1], learner__liger=True, learner__backend=backend, model__dtype="float16")
+        ligers = [one for one in self_test.comparisons(*settings, ranks.device) if "Liger" in one.kernel]
+        assert len(ligers) == count
+        self_test.compare(iter(ligers), "float16", "this card")
     print("checked")

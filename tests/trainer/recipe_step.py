@@ -4,6 +4,7 @@ It takes a scratch folder, the recipe and any flags, and prints its findings as 
 """
 
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer import loop, preflight, variables
+from arl_trainer import launch, loop, preflight, self_test
 from arl_trainer.config.files import load_config
 from arl_trainer.parts import assembled
 from arl_trainer.pretrained import Pretrained
@@ -113,9 +114,7 @@ if __name__ == "__main__":
     memory, launched = device.install(card)
     memory.capacity -= OVERHEAD_BYTES
     settings = load_config(recipe, ["--run.dir", f"{scratch}/run", *flags])
-    variables.set_defaults(settings)
     shape = shape_of(settings.model.name)
-    world = Ranks(0, count, torch.device("cuda", 0), count)
     if settings.learner.backend == "megatron":
         transformer_engine.install(Path(scratch))
         patch("arl_trainer.learner.megatron.weights.WeightMap.load").start()
@@ -125,14 +124,21 @@ if __name__ == "__main__":
         patch("arl_trainer.learner.transformers.flex._compiled", lambda: flex_attention).start()
 
     model = Pretrained(name=settings.model.name, config=shape, tokenizer=None, generation=None)
-    settings = preflight.resolve(settings, model, world.device)
-    preflight.check_ranks(settings, world)
-    preflight.check_learner(settings, model, world.device)
+    patch.object(Pretrained, "open", lambda _: model).start()
+    patch.object(preflight, "check_engine").start()
+    os.environ |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(min(count, 8))}
+    patch.object(Ranks, "_meet").start()
+    settings, _, world = launch.checked(settings)
+    for comparison in self_test.comparisons(settings, model, world.device):
+        comparison.error()  # its value means nothing here
+    self_tested = set(launched)
+    launched.clear()
     findings = step(settings, model, world) | {
         "dtype": settings.model.dtype,
         "peak": memory.peak,
         "estimate": estimate_memory(settings, model, count).peak - OVERHEAD_BYTES,
         "triton": sorted(set(launched)),
+        "untested": sorted(set(launched) - self_tested),
         "products": sorted(transformer_engine.products),
     }
     print("\nfindings", json.dumps(findings))

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from arl_trainer.config.files import recipes
+from tests.support import hardware
 from tests.support.fake_gpu import build_library
 from tests.support.processes import python
 
@@ -24,17 +25,18 @@ H100_FP8 = (
 def on_fake_gpu(tmp_path_factory):
     library = build_library(tmp_path_factory.mktemp("fake_gpu"))
 
-    def run(module, *arguments, check=True):
-        return python("-m", "tests.support.fake_gpu", library, module, *arguments, check=check, TORCHDYNAMO_DISABLE="1")
+    def run(module, *arguments, **variables):
+        return python("-m", "tests.support.fake_gpu", library, module, *arguments, **variables)
 
     return run
 
 
 def step(on_fake_gpu, scratch, recipe, *flags):
-    output = on_fake_gpu("tests.trainer.recipe_step", scratch, recipe, *flags).stdout
+    output = on_fake_gpu("tests.trainer.recipe_step", scratch, recipe, *flags, TORCHDYNAMO_DISABLE="1").stdout
     findings = json.loads(output.rpartition("\nfindings ")[2].splitlines()[0])
     assert findings["estimate"] == pytest.approx(findings["peak"], rel=0.15)
     assert {"head_forward", "row_pass", "segment_loss"} <= set(findings["triton"])
+    assert findings["untested"] == [], "the self-test leaves out these kernels"
     assert findings["metrics"]["skipped_updates"] == 0
     return findings
 
@@ -61,3 +63,22 @@ def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
 
 def test_the_fake_card_refuses_what_a_real_one_would(on_fake_gpu):
     assert "checked" in on_fake_gpu("tests.trainer.fake_gpu_check").stdout
+
+
+def check_shared_memory(on_fake_gpu, card, cases):
+    output = on_fake_gpu("tests.trainer.compile_flex", card, *cases).stdout
+    for case, kernels in zip(cases, map(json.loads, output.splitlines()), strict=True):
+        assert sum("_tem_" in name for name in kernels) == 2, "the forward and the backward pass"
+        assert max(kernels.values()) <= getattr(hardware, card).shared_memory_per_block_optin, (case, kernels)
+
+
+def test_flex_attention_fits_a_consumer_cards_shared_memory(on_fake_gpu):
+    check_shared_memory(on_fake_gpu, "RTX_3090", ["float16:128", "float16:256"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["RTX_3090", "RTX_4090", "A100", "H100", "B200"])
+def test_flex_attention_fits_each_cards_shared_memory(on_fake_gpu, card):
+    check_shared_memory(
+        on_fake_gpu, card, [f"{dtype}:{size}" for dtype in ("float16", "float32") for size in (64, 128, 256)]
+    )

@@ -4,7 +4,9 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from arl_trainer import preflight, variables
+import torch
+
+from arl_trainer import preflight, self_test, variables
 from arl_trainer.config.schema import Config
 from arl_trainer.heap import keep_freed_memory
 from arl_trainer.hosting.pool import call_timeout
@@ -25,6 +27,7 @@ def train(config: Config) -> Path:
     with open_player(config, pretrained, ranks) as player:
         preflight.check_first_tasks(player, config)
         preflight.load_side_models(config, ranks.device)
+        self_test.check_kernels(config, pretrained, ranks.device)
         with (
             ranks.connected(),
             open_engine(config, pretrained, ranks) as engine,
@@ -41,6 +44,8 @@ def checked(config: Config) -> tuple[Config, Pretrained, Ranks]:
     ranks = replace(Ranks.from_environment(), timeout=_longest_wait(config))
     if ranks.device.type == "cpu":
         keep_freed_memory()
+    else:  # now, or the checks would leave each rank's CUDA context on the first card
+        torch.cuda.set_device(ranks.device)
     return *preflight.check(config, ranks), ranks
 
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from arl_trainer import launch, preflight
+from arl_trainer import launch, preflight, self_test
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
@@ -53,6 +53,7 @@ def run(config: Config) -> None:
         player = stack.enter_context(open_player(config, pretrained, ranks))
         preflight.check_first_tasks(player, config)
         preflight.load_side_models(config, ranks.device)
+        self_test.check_kernels(config, pretrained, ranks.device)
         stack.enter_context(ranks.connected())
         scratch = None
         if ranks.is_first:  # beside the real run, so that the same storage is tested

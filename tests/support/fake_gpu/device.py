@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 import triton
+from torch._dynamo.device_interface import CudaInterface
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.fake_gpu.memory import Memory
@@ -24,7 +25,12 @@ class Card:
     major: int
     minor: int
     total_memory: int
+    shared_memory_per_block_optin: int
     multi_processor_count: int = 128
+    max_threads_per_multi_processor: int = 1536
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    gcnArchName: str = ""
 
 
 class Inert:
@@ -42,7 +48,7 @@ class Inert:
 def install(card):
     """Return the card's memory, and the list that gets the name of each Triton kernel that is launched."""
     memory, launched = Memory(card.total_memory), []
-    _replace_torch_cuda(card)
+    replace_torch_cuda(card)
     _replace_collectives()
 
     def launch(kernel, *args, grid, warmup, **kwargs):
@@ -57,25 +63,25 @@ def install(card):
     return memory, launched
 
 
-def _replace_torch_cuda(card):
+def replace_torch_cuda(card):
     answers = {
         "is_available": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        "device_count": 1,
+        "device_count": 8,
         "current_device": 0,
         "get_device_properties": card,
         "get_device_name": card.name,
         "get_device_capability": (card.major, card.minor),
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         "current_stream": Inert(),
-        "device": contextlib.nullcontext(),
-        "stream": contextlib.nullcontext(),
     }
     answers |= dict.fromkeys(("set_device", "synchronize", "empty_cache", "manual_seed", "set_rng_state", "_lazy_call"))
     for name, answer in answers.items():
         for module in (torch.cuda, torch.cuda.random):
             setattr(module, name, lambda *_, answer=answer, **__: answer)
+            setattr(CudaInterface, name, staticmethod(getattr(module, name)))  # torch.compile's copy
+    torch.cuda.device = torch.cuda.stream = CudaInterface.device = contextlib.nullcontext
     torch.cuda._initialized = True
     torch.cuda.default_generators = (SimpleNamespace(get_state=torch.cuda.get_rng_state),)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None

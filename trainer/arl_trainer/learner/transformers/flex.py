@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 BLOCK = 128
+WIDEST_HEAD_BYTES = 256  # with torch's own tiles, in 99 KiB of shared memory
+A100_SHARED_BYTES = 163 << 10
 COMPILATIONS = 64  # a model takes five of torch's default eight, and a notebook may train several
 
 
@@ -31,10 +33,27 @@ def block_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, 
     """Every tensor is [1, heads, T, dim]."""
     length = query.shape[2]
     padded = (torch.nn.functional.pad(states, (0, 0, 0, -length % BLOCK)) for states in (query, key, value))
-    out: Tensor = _compiled()(
-        *(states.contiguous() for states in padded), block_mask=mask, scale=scale, enable_gqa=True
-    )
-    return out[:, :, :length]
+    query, key, value = (states.contiguous() for states in padded)
+    return attend(query, key, value, mask, scale)[:, :, :length]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
+    """The same on whole blocks."""
+    options = _kernel_options(query)
+    out: Tensor = _compiled()(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
+    return out
+
+
+def _kernel_options(query: Tensor) -> dict[str, int]:
+    """torch picks tiles for an A100 on every card of its generation. Wide heads then overflow the smaller ones."""
+    head_bytes = query.shape[-1] * query.element_size()
+    if not query.is_cuda or head_bytes <= WIDEST_HEAD_BYTES:
+        return {}
+    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= A100_SHARED_BYTES:
+        return {}
+    tile = 32 if query.element_size() == 2 else 16
+    sizes = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+    return dict.fromkeys(sizes, tile) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
 
 
 @cache

@@ -6,11 +6,11 @@ from importlib.metadata import version
 from itertools import cycle, product
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.support.cases import ROOT
 from tests.support.processes import torchrun
-from tests.support.reference import relative_error
 from tests.support.runs import final_weights, metrics
 
 pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
@@ -45,7 +45,6 @@ def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
 def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):
     """Version 0.1.0 saved it at PP 2 × DP 3. `next.safetensors` is from that version's unbroken run, a step later."""
     stored = shutil.copytree(ROOT / "tests" / "data" / "run_v1_megatron", tmp_path / "stored")
-    start = final_weights(stored / "run")
     history = metrics(stored / "run")
 
     result = torchrun(2, ROOT / "tests" / "cpu_launch.py", "run/config.toml", "--run.steps", "3", cwd=stored)
@@ -54,5 +53,6 @@ def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):
     assert metrics(stored / "run")[:3] == history
     got = final_weights(stored / "run")
     want = load_file(stored / "next.safetensors")
-    errors = {name: relative_error(got[name] - start[name], want[name] - start[name]) for name in want}
-    print(errors)
+    differences = torch.cat([(got[name] - want[name]).abs().flatten() for name in want])
+    assert differences.max() < 3e-3, "a step moves a weight by about 1e-3"
+    assert (differences > 1e-5).sum() <= 256, "so many entries' moments were never saved"

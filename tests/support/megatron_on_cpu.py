@@ -17,6 +17,16 @@ class CpuForCuda(TorchFunctionMode):
         return result.replace("torch.", "torch.cuda.") if asks_for_type_name else result
 
 
+class TorchWithOneDevice:
+    """For modules that call torch.device("cuda", torch.cuda.current_device())."""
+
+    def device(self, *_):
+        return torch.device("cpu")
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
 def install():
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles its small fusions, which takes minutes here
     warnings.filterwarnings("ignore", module="megatron|torch.distributed|tests.support")
@@ -26,6 +36,7 @@ def install():
 
     replacements = {
         "current_device": lambda: "cpu",
+        "is_current_stream_capturing": lambda: False,
         "current_stream": torch.cpu.current_stream,
         "synchronize": lambda *_, **__: None,
         "manual_seed": torch.default_generator.manual_seed,
@@ -37,6 +48,8 @@ def install():
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     CpuForCuda().__enter__()
 
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
 
+    rotary_pos_embedding.torch = TorchWithOneDevice()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)

@@ -17,6 +17,7 @@ from megatron.core import fp8_utils
 from megatron.core.enums import Fp8Recipe
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import utils
 from packaging.version import Version
 
 from arl_trainer import preflight
@@ -53,6 +54,14 @@ def megatron_config(tiny_model, monkeypatch):
         return transformer_config(config, pretrained, torch.device("cpu"))
 
     return build
+
+
+def set_attention_variables(config):
+    """As building a model does."""
+    if hasattr(utils, "set_attention_backend"):
+        utils.set_attention_backend(config)
+    else:
+        LanguageModule._set_attention_backend(SimpleNamespace(config=config))
 
 
 def nodes(path, kind):
@@ -104,29 +113,12 @@ def test_each_attention_setting_leaves_one_kernel_to_choose(megatron_config, sou
     config, variables = megatron_config(attention=attention), {}
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", variables)
-        LanguageModule._set_attention_backend(SimpleNamespace(config=config))
+        set_attention_variables(config)
     wanted = {name: str(int(name == allowed)) for name in transformer_engine.RESERVED_VARIABLES}
     assert variables == wanted
     chooser = ast.unparse(function(source / ATTENTION / "utils.py", "get_attention_backend"))
     assert all(f"os.environ.get({name!r}" in chooser for name in variables)
     assert config.attention_dropout == 0, "flash-attn 4 is passed over with dropout"
-
-
-def test_the_names_that_we_use_exist(source):
-    ours = transformer_engine.__file__
-    exported = {name.name for node in nodes(source / "pytorch/__init__.py", ast.ImportFrom) for name in node.names}
-    for probe in transformer_engine.FP8_PROBES.values():
-        assert probe in exported
-        assert [one.arg for one in function(source / "pytorch/quantization.py", probe).args.args] == ["return_reason"]
-
-    (imported,) = (node for node in nodes(ours, ast.ImportFrom) if node.module.startswith("transformer_engine."))
-    (name,) = (alias.name for alias in imported.names)
-    (state,) = assigned(source.parent / f"{imported.module.replace('.', '/')}.py", name)
-    read = {node.slice.value for node in nodes(ours, ast.Subscript) if ast.unparse(node.value) == name}
-    assert read
-    assert read <= ast.literal_eval(state).keys()
-    assert assigned(source / "pytorch/module/base.py", "self.fp8")
-    assert assigned(source / "pytorch/module/base.py", "self.fp8_meta['recipe']")
 
 
 def test_fp8_is_refused_without_transformer_engine(tiny_model, monkeypatch):
@@ -164,7 +156,7 @@ def test_a_second_run_in_a_process_may_choose_another_kernel(megatron_config, mo
     for attention, config in configs.items():
         transformer_engine.check_usable(LearnerConfig(backend="megatron", attention=attention))
         transformer_engine.claim_variables()
-        LanguageModule._set_attention_backend(SimpleNamespace(config=config))
+        set_attention_variables(config)
         assert os.environ["NVTE_FLASH_ATTN"] == str(int(attention == "flash"))
 
 

@@ -10,7 +10,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_local_spec,
     get_gpt_layer_with_transformer_engine_spec,
 )
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, mlp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
@@ -61,9 +61,7 @@ class PackedAttention(torch.nn.Module):
 def build_model(config: Config, pretrained: Pretrained, device: torch.device, *, critic: bool = False) -> HeadlessGPT:
     source, transformer = pretrained.config, transformer_config(config, pretrained, device)
     if config.learner.liger:
-        from liger_kernel.megatron import apply_liger_kernel_to_megatron
-
-        apply_liger_kernel_to_megatron(rms_norm=False, swiglu=True)
+        mlp.bias_swiglu_impl = _liger_swiglu
     if config.learner.attention == "torch":
         layers = _torch_layers(transformer)
     else:
@@ -88,6 +86,14 @@ def build_model(config: Config, pretrained: Pretrained, device: torch.device, *,
         # It is whole on every TP rank, where it sees the same states and gets the same gradient.
         model.output_layer = value_layer(source.hidden_size, transformer.params_dtype)
     return model.to(device)
+
+
+def _liger_swiglu(gate_and_up: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Liger's own patch replaces a function that newer Megatron-Core passes over."""
+    from liger_kernel.ops import LigerFusedGateUpSiLUMulFunction
+
+    rows: Tensor = LigerFusedGateUpSiLUMulFunction.apply(gate_and_up.flatten(0, -2), False)
+    return rows.view(*gate_and_up.shape[:-1], -1)
 
 
 def _torch_layers(transformer: Any) -> Any:

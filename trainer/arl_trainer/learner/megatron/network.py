@@ -1,5 +1,6 @@
 """Runs packed batches through Megatron's pipeline schedule."""
 
+import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -101,9 +101,7 @@ class MegatronNetwork(Network):
         return transformer_engine.kernels(self._policy) if self._uses_te else {"attention": "torch", "fp8": "off"}
 
     def save(self, folder: Path) -> None:
-        # Megatron would start a process to hold this queue. The job's SIGTERM kills it just before the last save, and
-        # it outlives a killed rank. A save that is not asynchronous needs none.
-        filesystem_async._results_queue = Queue()
+        _save_without_a_helper_process()
         dist_checkpointing.save(self._state(loading=False), str(folder))
         if self._reference is not None:
             (folder / "reference").mkdir(exist_ok=True)
@@ -182,6 +180,13 @@ def _as_sequences(batch: Batch, multiple: int) -> tuple[Tensor, Any]:
     return tokens[None], packing
 
 
+def _save_without_a_helper_process() -> None:
+    """Megatron-Core 0.16 starts one to hold a queue. The job's SIGTERM would kill it just before the last save."""
+    writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    if importlib.util.find_spec(writer):
+        importlib.import_module(writer)._results_queue = Queue()  # type: ignore[attr-defined]
+
+
 def _metadata() -> dict[str, Any]:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     return {
@@ -189,4 +194,5 @@ def _metadata() -> dict[str, Any]:
         # Gathers on one replica's hosts. Otherwise every GPU takes two float32 copies of its layers, which may not fit.
         "distrib_optim_fully_reshardable_mem_efficient": True,
         "dp_cp_group": group,
+        "checkpoint_version": 3.1,  # Megatron warns without it, though this format's keys are alike in every version
     }

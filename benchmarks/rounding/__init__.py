@@ -1,0 +1,1 @@
+"""How large rounding is beside a narrow clip band, and what it does to learning."""

@@ -1,0 +1,77 @@
+"""How many turns rounding puts outside SAMPO's band: `python -m benchmarks.rounding.size`.
+
+It samples replies, moves every weight by about 1e-6, which changes nothing real, and scores them again.
+Any `arl train` flags may follow, such as --model.name.
+"""
+
+import sys
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from arl_trainer import launch
+from arl_trainer.config.files import load_config
+from arl_trainer.learner.packing import pack
+from arl_trainer.parts import build_learner, open_engine
+from arl_trainer.records import Needs
+from tests.support.runs import turn
+from tests.trainer.engine_contract import generate, request
+
+THINGS = ("box", "key", "door", "apple", "lamp", "map", "chest", "rope")
+ROOMS = ("kitchen", "cellar", "garden", "attic", "hall", "shed", "study", "vault")
+LENGTHS = (4, 32)
+NUDGE = 1e-6
+
+
+def checked(dtype):
+    flags = ["--model.dtype", dtype, "--algorithm.kl_coef=0", *sys.argv[1:]]
+    return launch.checked(load_config("quickstart", flags))
+
+
+def sample_turns(config, pretrained, ranks):
+    questions = [f"You need the {thing} in the {room}. Think step by step." for thing, room in product(THINGS, ROOMS)]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = pretrained.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    requests = [request(ids, seed=seed, temperature=1.0, max_tokens=max(LENGTHS)) for seed, ids in enumerate(prompts)]
+    with open_engine(config, pretrained, ranks) as engine:
+        return [turn(ids, reply.tokens) for ids, reply in zip(prompts, generate(engine, requests), strict=True)]
+
+
+def measure(dtype, turns):
+    config, pretrained, ranks = checked(dtype)
+    learner, loss = build_learner(config, pretrained, ranks), config.loss_at(1)
+    packs = pack(turns, [range(len(turns))], learner.layout)
+
+    def scores():
+        return learner.measure(packs, Needs(old_policy=True, reference=False), 1.0).old_policy
+
+    nudge(learner, seed=0)  # the stored weights lie exactly on bf16's grid, unlike those of a run in progress
+    old, estimates = scores(), {}
+    for length in LENGTHS:
+        short = [turn(one.prompt, one.reply[:length]) for one in turns]
+        cut = replace(old, logprobs=old.logprobs.view(len(turns), -1)[:, :length].flatten())
+        estimates[length] = learner.noise_clipped(short, cut, loss, 1.0, tokens=10_000)
+    nudge(learner, seed=1)
+    changes = (scores().logprobs - old.logprobs).view(len(turns), -1)
+    for length, estimate in estimates.items():
+        ratios = changes[:, :length].mean(1).exp()
+        outside = ((ratios < 1 - loss.clip_low) | (ratios > 1 + loss.clip_high)).float().mean()
+        print(
+            f"{dtype}, {length} tokens: spread {ratios.log().std():.4f}, {outside:.0%} outside, {estimate:.0%} estimated"
+        )
+
+
+def nudge(learner, seed):
+    source = torch.Generator().manual_seed(seed)
+    for master in learner.policy._masters.values():
+        master += NUDGE * torch.randn(master.shape, generator=source).to(master.device)
+    learner.policy._parameters.refresh()
+
+
+if __name__ == "__main__":
+    exact = checked("float32")
+    with exact[2].connected():
+        sampled = sample_turns(*exact)
+        for name in ("float32", "float16", "bfloat16"):
+            measure(name, sampled)

@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 # Plug-ins that .venv announces may be missing from the older packages that .venv-verl lays over it.
 VERL_PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-verl/bin/python -m pytest
 
-.PHONY: train test quick lint docs test-slow test-verl benchmark gpu-check system test-system
+.PHONY: train test quick lint docs test-slow test-install test-verl benchmark gpu-check gpu-wheels system test-system
 
 train: .venv/.installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 1 trainer/main.py quickstart $(ARGS)
@@ -31,6 +31,10 @@ include requirements/megatron.mk
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
 
+# A user's first minutes: the wheel in a fresh environment, with whatever versions pip picks today.
+test-install: | system
+	PYTHON=$(PYTHON) bash tests/plain_install.sh
+
 test-verl: .venv-verl/.installed
 	$(VERL_PYTEST) -q -m verl tests/adapters/test_verl.py
 
@@ -39,7 +43,14 @@ benchmark: .venv-verl/.installed
 
 # Runs from a bare checkout, on the Python at hand, with no download.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check $(RESULTS)
+	$(PYTHON) -m benchmarks.gpu_check $(RESULTS) $(if $(STAGES),--only $(STAGES))
+
+# What gpu-check needs beside a stock PyTorch image, for a machine with no network.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --dest .wheels --no-deps --only-binary=:all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 --platform manylinux2014_x86_64 \
+		-c requirements/gpu.txt -r requirements/gpu-wheels.txt
 
 # Installs the Debian packages $(2), unless the check $(1) passes or there is no apt.
 apt_install = @$(1) || ! command -v apt-get >/dev/null || { sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,26 +23,30 @@ def installed(distribution):
 
 
 def through_logprobs(problem, function):
+    """`function` returns log-probs, and entropies where the problem has a bonus for them."""
+
     def run():
-        logprobs = function(problem.hidden, problem.weight, problem.labels)
-        return problem.loss(logprobs), logprobs
+        logprobs, entropy = function(problem.hidden, problem.weight, problem.labels)
+        return problem.loss(logprobs, entropy), logprobs
 
     return run
 
 
 def fused(problem):
     advantages = problem.advantages.repeat_interleave(TURN)
+    config = replace(CONFIG, entropy_coef=problem.shape.entropy_coef)
 
     def run():
         inputs = problem.hidden, problem.weight, problem.labels, problem.old, advantages, problem.cu_seqlens
-        loss, stats = fused_policy_loss(*inputs, CONFIG, softcap=problem.shape.softcap)
+        loss, stats = fused_policy_loss(*inputs, config, softcap=problem.shape.softcap)
         return loss, stats.logprobs
 
     return {"": run}
 
 
 def ours(problem):
-    return {"": through_logprobs(problem, lambda *inputs: linear_logprobs(*inputs, softcap=problem.shape.softcap)[0])}
+    head = partial(linear_logprobs, softcap=problem.shape.softcap, entropy=problem.has_bonus)
+    return {"": through_logprobs(problem, head)}
 
 
 def masked(problem):
@@ -50,8 +55,11 @@ def masked(problem):
 
     def run():
         inputs = problem.hidden, problem.weight, problem.labels
-        logprobs, _ = linear_logprobs(*inputs, mask=mask, softcap=problem.shape.softcap)
-        return problem.loss(torch.where(mask, logprobs, problem.old)), torch.where(mask, logprobs, problem.exact[0])
+        logprobs, entropy = linear_logprobs(
+            *inputs, mask=mask, softcap=problem.shape.softcap, entropy=problem.has_bonus
+        )
+        loss = problem.loss(torch.where(mask, logprobs, problem.old), entropy)
+        return loss, torch.where(mask, logprobs, problem.exact[0])
 
     return {"": run}
 
@@ -72,29 +80,33 @@ def floor(problem):
     return {"": run}
 
 
-def full_logits(hidden, weight, labels, softcap):
+def full_logits(hidden, weight, labels, shape):
     logits = (hidden @ weight.T).float()
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    if shape.softcap:
+        logits = shape.softcap * torch.tanh(logits / shape.softcap)
+    if not shape.entropy_coef:
+        return -torch.nn.functional.cross_entropy(logits, labels, reduction="none"), None
+    every = logits.log_softmax(1)
+    return every.gather(1, labels[:, None])[:, 0], -(every.exp() * every).sum(1)
 
 
 def eager(problem):
-    return {"": through_logprobs(problem, partial(full_logits, softcap=problem.shape.softcap))}
+    return {"": through_logprobs(problem, partial(full_logits, shape=problem.shape))}
 
 
 def compiled(problem):
     torch.compiler.reset()
     function = torch.compile(full_logits, dynamic=False)
-    return {"": through_logprobs(problem, partial(function, softcap=problem.shape.softcap))}
+    return {"": through_logprobs(problem, partial(function, shape=problem.shape))}
 
 
 def trl(problem):
     from trl.kernels import ChunkedLogProbFunction
 
     def head(chunk, hidden, weight, labels):
-        options = 1.0, chunk, problem.shape.softcap, 1.0, ("log_probs",)
-        return ChunkedLogProbFunction.apply(hidden, weight, None, labels, *options, None, None)[0]
+        outputs = ("log_probs", "entropy") if problem.has_bonus else ("log_probs",)
+        options = 1.0, chunk, problem.shape.softcap, 1.0, outputs
+        return ChunkedLogProbFunction.apply(hidden, weight, None, labels, *options, None, None)[:2]
 
     chunks = (8192, 32768) if DEVICE == "cuda" else (512, 2048, 32768)
     return {f"chunk {chunk}": through_logprobs(problem, partial(head, chunk)) for chunk in chunks}
@@ -112,9 +124,16 @@ def liger(problem):
         inputs = problem.hidden.view(*labels.shape, -1), problem.weight, labels, torch.ones_like(labels)
         return grpo(*inputs, problem.advantages, old_per_token_logps=problem.old.view(-1, TURN))[0], None
 
-    scaled = through_logprobs(problem, lambda *inputs: -LigerFusedLinearScaledCrossEntropyFunction.apply(*inputs))
-    # On a GPU the chunked loss runs two of its GEMMs in float32, so it is no match for the other.
-    return {"scaled CE": scaled} | ({"chunked GRPO": chunked_grpo} if DEVICE == "cpu" else {})
+    def scaled(*inputs):
+        result = LigerFusedLinearScaledCrossEntropyFunction.apply(*inputs, return_entropy=problem.has_bonus)
+        losses, entropy = result if problem.has_bonus else (result, None)
+        return -losses, entropy
+
+    heads = {"scaled CE": through_logprobs(problem, scaled)}
+    # The chunked loss has no entropy. On a GPU it runs two of its GEMMs in float32, so it is no match for the other.
+    if DEVICE == "cpu" and not problem.has_bonus:
+        heads["chunked GRPO"] = chunked_grpo
+    return heads
 
 
 def verl(problem):
@@ -130,9 +149,7 @@ def verl(problem):
         from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
 
         heads["triton"] = linear_cross_entropy
-    return {
-        name: through_logprobs(problem, lambda *inputs, head=head: head(*inputs)[0]) for name, head in heads.items()
-    }
+    return {name: through_logprobs(problem, head) for name, head in heads.items()}
 
 
 PEERS = {"Liger": ("liger-kernel", liger), "TRL": ("trl", trl), "verl": ("verl", verl)}

@@ -20,9 +20,11 @@ class Shape:
     width: int
     vocab: int
     softcap: float | None = None
+    entropy_coef: float = 0.0
 
     def __str__(self):
-        return f"{self.tokens}x{self.width}x{self.vocab}" + ("-cap" if self.softcap else "")
+        sizes = f"{self.tokens}x{self.width}x{self.vocab}"
+        return sizes + ("-cap" if self.softcap else "") + ("-entropy" if self.entropy_coef else "")
 
 
 def turn_loss(logprobs, old, advantages):
@@ -55,8 +57,11 @@ class Problem:
             logits = hidden[rows] @ weight.T
             if self.shape.softcap:
                 logits = self.shape.softcap * torch.tanh(logits / self.shape.softcap)
-            logprobs = logits.log_softmax(1).gather(1, self.labels[rows, None]).view(-1, TURN)
+            every = logits.log_softmax(1)
+            logprobs = every.gather(1, self.labels[rows, None]).view(-1, TURN)
             loss = turn_loss(logprobs, logprobs.detach() - 0.05, self.advantages[first : first + 8])
+            if self.shape.entropy_coef:
+                loss = loss + self.shape.entropy_coef * (every.exp() * every).sum(1).mean()
             (loss * len(logprobs) / self.turns).backward()
             results.append(logprobs.detach().flatten())
         return torch.cat(results), hidden.grad.float(), weight.grad.float()
@@ -65,5 +70,10 @@ class Problem:
     def old(self):
         return self.exact[0].float() - 0.05
 
-    def loss(self, logprobs):
-        return turn_loss(logprobs.view(-1, TURN), self.old.view(-1, TURN), self.advantages)
+    @property
+    def has_bonus(self):
+        return self.shape.entropy_coef > 0
+
+    def loss(self, logprobs, entropy):
+        loss = turn_loss(logprobs.view(-1, TURN), self.old.view(-1, TURN), self.advantages)
+        return loss - self.shape.entropy_coef * entropy.mean() if self.has_bonus else loss

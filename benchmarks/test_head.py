@@ -1,7 +1,9 @@
 """The fused loss beside its peers: `pytest benchmarks/`."""
 
 import traceback
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from statistics import median
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 from arl_kernels import fused_policy_loss
 from arl_kernels.schedule import CPU_WORKSPACE_BYTES, GPU_WORKSPACE_BYTES
-from benchmarks.contenders import COMPILED, CONFIG, EAGER, FLOOR, FUSED, LOGPROBS, MASKED, PEERS, contenders
+from benchmarks.contenders import COMPILED, CONFIG, EAGER, FLOOR, FUSED, LOGPROBS, MASKED, PEERS, contenders, fused
 from benchmarks.meters import interleaved, peak_bytes, seconds
 from benchmarks.problem import DEVICE, DTYPE, KIND, Problem, Shape
 from benchmarks.report import target
@@ -19,6 +21,8 @@ from tests.support.reference import relative_error
 TARGETS = {"cpu-bf16": (1.0, 1.3, 1.25), "cpu-float32": (1.10, 1.15, 1.0), "gpu": (1.10, 1.2, 1.0)}[KIND]
 HEADS = [(2560, 151936), (1536, 151936), (4096, 151936), (4096, 128256), (2304, 256000, 30.0)]
 SHAPES = [Shape(8192, *head) for head in HEADS] if DEVICE == "cuda" else [Shape(1024, 576, 49152)]
+# SAMPO's loss has an entropy bonus. This one is large, so that the check of each gradient would notice its absence.
+SHAPES += [replace(shape, entropy_coef=1.0) for shape in SHAPES[:3:2]]
 # The shorter shape is also the 25% case with the peers given only the action rows.
 MORE_SHAPES = (
     [Shape(tokens, *head) for tokens in (2048, 32768) for head in HEADS]
@@ -67,7 +71,7 @@ def enter(problem, name, settings):
     "shape", [*SHAPES, *(pytest.param(shape, marks=pytest.mark.by_name) for shape in MORE_SHAPES)], ids=str
 )
 def test_throughput(shape, report, small):
-    problem, runs, details = Problem(Shape(256, 128, 2048, shape.softcap) if small else shape), {}, {}
+    problem, runs, details = Problem(replace(shape, tokens=256, width=128, vocab=2048) if small else shape), {}, {}
     for name, build in contenders(problem).items():
         try:
             runs[name], details[name] = enter(problem, name, build(problem))
@@ -96,9 +100,8 @@ def test_throughput(shape, report, small):
         rows.append(row | detail)
     exactness = target("our log-prob error / 2e-5", details[FUSED]["logprob error"] / 2e-5, at_most=1.0)
     title = f"Forward and backward: {shape.tokens:,} tokens, H {shape.width:,}, V {shape.vocab:,}"
-    report.add(
-        f"throughput-{shape}", title + (", soft cap" if shape.softcap else ""), rows, [*targets(took), exactness]
-    )
+    title += (", soft cap" if shape.softcap else "") + (", entropy bonus" if shape.entropy_coef else "")
+    report.add(f"throughput-{shape}", title, rows, [*targets(took), exactness])
 
 
 def targets(took):
@@ -145,3 +148,19 @@ def test_memory_is_flat(report, small):
     growth = target("peak at 40,960 tokens / at 4,096", rows[2]["peak MiB"] / rows[1]["peak MiB"], at_most=1.25)
     report.add("memory", f"Peak memory, inputs and gradients aside: H {width:,}, V {vocab:,}", rows[1:], [growth])
     assert rows[2]["peak MiB"] < 1.25 * budget / MIB
+
+
+@pytest.mark.by_name
+def test_profile(report, small):
+    """Where the fused loss spends its time, with the entropy bonus."""
+    problem = Problem(replace(SHAPES[-1], tokens=256, width=128, vocab=2048) if small else SHAPES[-1])
+    (run,) = fused(problem).values()
+    train(problem, run)
+    with torch.profiler.profile() as profile:
+        seconds(partial(train, problem, run))
+    spent = "self_device_time_total" if DEVICE == "cuda" else "self_cpu_time_total"
+    kernels = [event for event in profile.key_averages() if event.device_type.name.lower() == DEVICE]
+    longest = sorted(kernels, key=attrgetter(spent), reverse=True)[:12]
+    rows = [{"kernel": event.key[:60], "calls": event.count, "ms": getattr(event, spent) / 1e3} for event in longest]
+    report.add("profile", f"The fused loss's longest kernels: {problem.shape}", rows)
+    assert rows

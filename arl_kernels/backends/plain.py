@@ -87,6 +87,6 @@ def merge_partials(partials: Tensor) -> Tensor:
 
 def put_labels(block: Tensor, labels: Tensor, values: Tensor) -> None:
     """Write each row's value into its label's column, where the block has that column. Needs no host sync."""
-    columns = labels.clamp(0, block.shape[1] - 1)[:, None]
-    inside = columns == labels[:, None]
-    block.scatter_(1, columns, torch.where(inside, values[:, None].to(block.dtype), block.gather(1, columns)))
+    rows, columns = torch.arange(len(block), device=block.device), labels.clamp(0, block.shape[1] - 1)
+    # Not scatter_, which on a CPU copies a whole bf16 block to float32.
+    block[rows, columns] = torch.where(columns == labels, values.to(block.dtype), block[rows, columns])

@@ -57,9 +57,8 @@ def measure(dtype, turns):
     for length, estimate in estimates.items():
         ratios = changes[:, :length].mean(1).exp()
         outside = ((ratios < 1 - loss.clip_low) | (ratios > 1 + loss.clip_high)).float().mean()
-        print(
-            f"{dtype}, {length} tokens: spread {ratios.log().std():.4f}, {outside:.0%} outside, {estimate:.0%} estimated"
-        )
+        spread = ratios.log().std()
+        print(f"{dtype}, {length} tokens: spread {spread:.4f}, {outside:.0%} outside, {estimate:.0%} estimated")
 
 
 def nudge(learner, seed):

@@ -74,6 +74,13 @@ def test_the_bf16_gemm_path_of_newer_cpus(monkeypatch):
     assert_gradients_match(got[0].sum(), want[0].sum(), [hidden, weight])
 
 
+def test_in_bf16_nothing_is_larger_than_the_workspace():
+    hidden, weight, labels = head_inputs(512, 16, 8192, torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        linear_logprobs(hidden, weight, labels)[0].sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 1.2 * 512 * 8192 * 2
+
+
 def test_results_do_not_depend_on_threads_or_neighbours():
     hidden, weight, labels = head_inputs(600, 64, 5000)
     before, results = torch.get_num_threads(), []

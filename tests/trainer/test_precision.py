@@ -99,6 +99,8 @@ def test_no_recipe_takes_two_updates_in_bf16_with_a_narrow_band(recipe):
         ("--algorithm.preset=grpo", "bfloat16"),
         ("--algorithm.preset=cispo-masked", "float16"),
         ("--rollout.max_tokens=8", "float32"),
+        ("--rollout.tags=false", "float32"),
+        ("--rollout.tags=false --rollout.max_tokens=2048", "float16"),
     ],
 )
 def test_auto_is_the_fastest_type_that_stays_inside_the_band(flags, dtype):

@@ -6,11 +6,12 @@ import torch
 
 from arl_kernels.backward import cpu_has_bf16
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.config.schema import Config
+from arl_trainer.config.schema import Config, RolloutConfig
 from arl_trainer.errors import UsageError
 
 NARROW_BAND = 0.05  # bfloat16's rounding moves a short turn's ratio by up to about this much
 SHORT_REPLY = 32  # tokens. Fewer do not average even float16's rounding out of a turn's ratio
+LONGEST_COMMAND = 512  # tokens. Without tags, a limit up to this is taken to mean a bare action of a few words
 # Their activations exceed float16's range. vLLM refuses the same families.
 OVERFLOWS_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
@@ -24,7 +25,11 @@ def automatic_dtype(config: Config, architecture: Any, device: torch.device) -> 
         return "bfloat16"
     if not on_gpu or architecture.model_type in OVERFLOWS_FLOAT16:
         return "float32"
-    return "float32" if config.rollout.max_tokens < SHORT_REPLY else "float16"
+    return "float32" if _has_short_replies(config.rollout) else "float16"
+
+
+def _has_short_replies(rollout: RolloutConfig) -> bool:
+    return rollout.max_tokens < SHORT_REPLY or (not rollout.tags and rollout.max_tokens <= LONGEST_COMMAND)
 
 
 def has_narrow_band(algorithm: AlgorithmConfig) -> bool:

@@ -1,0 +1,66 @@
+"""Runs the stages, and leaves gpu-check.tar.gz with its summary.md beside it. Without a GPU it rehearses them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser
+from pathlib import Path
+
+from benchmarks.gpu_check.stages import ROOT, UNPACKED, WHEELS, stages
+from benchmarks.gpu_check.summary import summary
+
+OUTCOMES = {0: "passed", 124: "ran out of time", 137: "ran out of time"}
+
+
+def environment():
+    """The checkout and any wheels that came along go before what is installed."""
+    paths = [ROOT, ROOT / "envs", ROOT / "trainer"]
+    if wheels := sorted(WHEELS.glob("*.whl")):
+        if not UNPACKED.exists():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+            subprocess.run([*install, "--target", UNPACKED, *wheels], check=True)
+        paths.append(UNPACKED)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+
+
+def run(stage, folder, variables):
+    began = time.monotonic()
+    limited = ["timeout", "--signal=INT", "--kill-after=5", str(stage.seconds)]  # pytest then prints its failures
+    with (folder / f"{stage.name}.log").open("w") as log:
+        done = subprocess.run([*limited, *stage.command], cwd=ROOT, env=variables, stdout=log, stderr=log)
+    return OUTCOMES.get(done.returncode, "failed"), time.monotonic() - began
+
+
+def save(folder, outcomes, results):
+    """After each stage, so that a machine that is taken away costs only the one in progress."""
+    for log in folder.glob("*.log"):
+        log.write_text(log.read_text(errors="replace").replace(str(ROOT), ".").replace(str(Path.home()), "~"))
+    for place in (folder, results):
+        (place / "summary.md").write_text(summary(folder, outcomes))
+    shutil.make_archive(results / "gpu-check", "gztar", folder.parent, folder.name)
+
+
+def main(scratch):
+    folder = scratch / "gpu-check"
+    folder.mkdir()
+    known = {stage.name: stage for stage in stages(folder)}
+    parser = ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("results", type=Path, help="the folder for the archive")
+    parser.add_argument("--only", nargs="+", choices=known, default=known, help="the stages to run")
+    given = parser.parse_args()
+    given.results.mkdir(parents=True, exist_ok=True)
+    variables, outcomes = environment(), {}
+    for name in given.only:
+        outcomes[name] = run(known[name], folder, variables)
+        print("{}: {} after {:.0f} s".format(name, *outcomes[name]), flush=True)
+        save(folder, outcomes, given.results)
+    print(f"\n{summary(folder, outcomes)}\nThe logs and tables are in {given.results / 'gpu-check.tar.gz'}")
+    return all(outcome == "passed" for outcome, _ in outcomes.values())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(0 if main(Path(temporary)) else 1)

@@ -4,11 +4,16 @@ import os
 import site
 import subprocess
 import sys
+import tomllib
 import venv
+from itertools import chain
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
+from arl_trainer.commands.doctor import PINS
 from tests.support.cases import ROOT
 from tests.support.runs import flags, metrics
 from tests.support.tiny import save_tiny_model
@@ -22,6 +27,16 @@ def run(*command, cwd, **variables):
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=clean | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def test_each_library_that_we_reach_into_is_capped_at_the_tested_release():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = chain(project["dependencies"], *project["optional-dependencies"].values())
+    allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, listed)}
+    for name in PINS.keys() - {"triton"}:  # torch pins that
+        major, minor, *_ = Version(PINS[name]).release
+        assert PINS[name] in allowed[name]
+        assert f"{major}.{minor + 1}" not in allowed[name]
 
 
 @pytest.mark.parametrize(

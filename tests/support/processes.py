@@ -19,9 +19,11 @@ def environment(**changes):
     return variables | {"PYTHONPATH": paths} | changes
 
 
-def python(*arguments, check=True, cwd=ROOT, **variables):
+def python(*arguments, check=True, cwd=ROOT, seconds=900, **variables):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, cwd=cwd, env=environment(**variables), text=True, capture_output=True, timeout=900)
+    result = subprocess.run(
+        command, cwd=cwd, env=environment(**variables), text=True, capture_output=True, timeout=seconds
+    )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-9000:]
     return result
 

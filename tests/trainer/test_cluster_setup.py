@@ -17,7 +17,7 @@ from arl_trainer.config.files import load_config
 from arl_trainer.errors import UsageError
 from arl_trainer.ranks import Ranks
 from tests.support.processes import free_port
-from tests.support.runs import flags, resolved
+from tests.support.runs import flags, metrics, resolved, train
 
 CPU = torch.device("cpu")
 CARDS = {"V100": (7, 0), "A100": (8, 0), "RTX 4090": (8, 9), "H100": (9, 0), "B200": (10, 0)}
@@ -134,3 +134,8 @@ def test_the_smoke_tests_peak_is_the_cards_and_not_torchs(monkeypatch):
         while free:
             time.sleep(0.01)
     assert memory.bytes == 60
+
+
+def test_no_kernel_comes_from_the_hub(cloned, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("it looked for kernels"))
+    assert len(metrics(train(cloned, tmp_path, sft__steps=0, run__steps=1))) == 2

@@ -8,6 +8,7 @@ from arl_trainer.config.files import recipes
 from tests.support import hardware
 from tests.support.fake_gpu import build_library
 from tests.support.processes import python
+from tests.support.runs import flags, metrics
 
 pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
 
@@ -31,8 +32,8 @@ def on_fake_gpu(tmp_path_factory):
     return run
 
 
-def step(on_fake_gpu, scratch, recipe, *flags):
-    output = on_fake_gpu("tests.trainer.recipe_step", scratch, recipe, *flags, TORCHDYNAMO_DISABLE="1").stdout
+def step(on_fake_gpu, scratch, recipe, *changes):
+    output = on_fake_gpu("tests.trainer.recipe_step", scratch, recipe, *changes, TORCHDYNAMO_DISABLE="1").stdout
     findings = json.loads(output.rpartition("\nfindings ")[2].splitlines()[0])
     assert findings["estimate"] == pytest.approx(findings["peak"], rel=0.15)
     assert {"head_forward", "row_pass", "segment_loss"} <= set(findings["triton"])
@@ -55,10 +56,23 @@ def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_
 
 
 def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
-    flags = *H100_FP8, "--learner.attention=cudnn", "--algorithm.minibatches=1"
-    findings = step(on_fake_gpu, tmp_path, "cluster_h100x8", *flags)
+    changes = *H100_FP8, "--learner.attention=cudnn", "--algorithm.minibatches=1"
+    findings = step(on_fake_gpu, tmp_path, "cluster_h100x8", *changes)
     assert (findings["attention"], findings["fp8"]) == ("cuDNN", "Float8BlockScaling in 144 linear layers")
     assert findings["products"] == [FP8_FORWARD, FP8_BACKWARD]
+
+
+@pytest.mark.parametrize("backend", ["transformers", "megatron"])
+def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path, backend):
+    sizes = {"rollout__tasks": 2, "env__max_turns": 2, "eval__episodes": 2, "sft__steps": 1, "sft__lr": 1e-4}
+    settings = {"algorithm__preset": "ppo", "algorithm__minibatches": 2, "model__dtype": "float16"}
+    job = flags(cloned, tmp_path, learner__backend=backend, learner__offload=True, **sizes, **settings)
+    output = on_fake_gpu("tests.trainer.whole_job", "quickstart", *job, TORCHDYNAMO_DISABLE="1").stdout
+    assert "on 1 × cuda" in output
+    assert "Resuming after step 1." in output
+    for line in metrics(tmp_path)[1:]:
+        assert 0 < line["logprob_gap"] < 5e-3
+        assert line["grad_norm"] > 0
 
 
 def test_the_fake_card_refuses_what_a_real_one_would(on_fake_gpu):

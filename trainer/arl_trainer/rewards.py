@@ -51,7 +51,7 @@ class Scorer:
         loader: Any = AutoModelForCausalLM if self._judges else AutoModelForSequenceClassification
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
-            model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+            model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True, use_kernels=False)
         except (OSError, ValueError) as error:
             raise UsageError(f"reward.model is {name}, which cannot be loaded: {str(error).splitlines()[0]}") from None
         if report["missing_keys"] or (not self._judges and model.config.num_labels > 2):

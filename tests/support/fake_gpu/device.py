@@ -95,8 +95,8 @@ def _replace_collectives():
         require_cuda("A collective", args, kwargs)
         return Inert()
 
-    def gather_objects(results, value, group=None):
-        results[:] = [value] * len(results)
+    def gather_objects(object_list, obj, group=None):
+        object_list[:] = [obj] * len(object_list)
 
     dist.init_process_group = lambda _, rank, world_size, **__: connect(
         "fake", store=FakeStore(), rank=rank, world_size=world_size

@@ -81,6 +81,8 @@ class Operators(TorchDispatchMode):
                 return torch.device(device) if isinstance(leaf, torch.device) else leaf
 
             args, kwargs = tree_unflatten(list(map(moved, leaves)), structure)
+            if device == "cpu" and operator is aten.addmm.dtype_out:  # which only CUDA has
+                return torch.addmm(*(matrix.float() for matrix in args[:3]), **kwargs)
             return operator(*args, **kwargs)
 
         def values(tensor):
@@ -105,7 +107,9 @@ class Operators(TorchDispatchMode):
     def _on_card(self, result):
         tensor = self._memory.empty(result.shape, result.stride(), result.dtype)
         if not result.is_meta and (values := self._memory.values_of(tensor)) is not None:
-            values.copy_(result.nan_to_num(0, 0, 0) if result.is_floating_point() else result)  # as from 0 / 0
+            values.copy_(
+                result.nan_to_num(0, torch.inf, -torch.inf) if result.is_floating_point() else result
+            )  # as from 0 / 0
         return tensor
 
 

@@ -44,6 +44,7 @@ class PackedModel(torch.nn.Module):
             dtype=self.dtype if self.dtype == torch.float32 else "auto",  # as stored, the weights stay memory-mapped
             attn_implementation=self.attention,
             output_loading_info=True,
+            use_kernels=False,  # or it may swap in kernels from the hub, chosen for inference
         )
         if report["missing_keys"]:  # Transformers fills them at random, and differently on each rank
             raise UsageError(f"The weights of {config.model.name} lack {min(report['missing_keys'])}.")

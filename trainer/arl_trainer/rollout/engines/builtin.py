@@ -59,7 +59,9 @@ class BuiltinEngine:
         architecture = AutoConfig.from_pretrained(model)
         self._takes_trees = not tree_obstacle(architecture, max_context)
         attention = "arl_prefix_cache" if self._takes_trees else own_attention(architecture)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation=attention)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, attn_implementation=attention, use_kernels=False
+        )
         self._model.to(device).eval().requires_grad_(False)
         if native := device.type == "cpu" and dtype == torch.float32 and cpu.LIBRARY.exists():
             for layer in self._model.modules():

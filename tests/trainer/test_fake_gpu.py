@@ -8,7 +8,7 @@ from arl_trainer.config.files import recipes
 from tests.support import hardware
 from tests.support.fake_gpu import build_library
 from tests.support.processes import python
-from tests.support.runs import flags, metrics
+from tests.support.runs import flags, metrics, train
 
 pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
 
@@ -66,11 +66,14 @@ def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
 def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path, backend):
     sizes = {"rollout__tasks": 2, "env__max_turns": 2, "eval__episodes": 2, "sft__steps": 1, "sft__lr": 1e-4}
     settings = {"algorithm__preset": "ppo", "algorithm__minibatches": 2, "model__dtype": "float16"}
-    job = flags(cloned, tmp_path, learner__backend=backend, learner__offload=True, **sizes, **settings)
+    on_cpu = metrics(train(cloned, tmp_path / "cpu", run__steps=0, **sizes))
+    job = flags(cloned, tmp_path / "card", learner__backend=backend, learner__offload=True, **sizes, **settings)
     output = on_fake_gpu("tests.trainer.whole_job", "quickstart", *job, TORCHDYNAMO_DISABLE="1").stdout
     assert "on 1 × cuda" in output
     assert "Resuming after step 1." in output
-    for line in metrics(tmp_path)[1:]:
+    start, *steps = metrics(tmp_path / "card")
+    assert start["sft/loss"] == pytest.approx(on_cpu[0]["sft/loss"], rel=2e-3)
+    for line in steps:
         assert 0 < line["logprob_gap"] < 5e-3
         assert line["grad_norm"] > 0
 

@@ -2,13 +2,16 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.utils._device
 import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_map_only
 
 from tests.support.fake_gpu.memory import Memory
 from tests.support.fake_gpu.operators import Operators, require_cuda
@@ -58,9 +61,16 @@ def install(card):
     triton.runtime.JITFunction.run = launch
     torch.UntypedStorage.resize_ = lambda storage, size: memory.resize(storage.data_ptr(), size)
     torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor would copy to the card behind the mode's back
+    torch.utils._device._device_constructors()  # cached now, or `with torch.device(...)` would miss the real one
+    torch.tensor = partial(_from_values, torch.tensor)
     torch.autograd.set_multithreading_enabled(False)
     Operators(memory).__enter__()
     return memory, launched
+
+
+def _from_values(make, data, *args, **kwargs):
+    """torch.tensor would read a list of the card's tensors behind the mode's back too."""
+    return make(tree_map_only(torch.Tensor, torch.Tensor.item, data), *args, **kwargs)
 
 
 def replace_torch_cuda(card):

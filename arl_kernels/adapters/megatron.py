@@ -73,7 +73,7 @@ def logprobs(
 
 
 def _checked_gpt(model: Any) -> Any:
-    require_version("megatron-core", (0, 16), (0, 20))
+    require_version("megatron-core", (0, 16), (0, 22))
     require_parameters(GPTModel._postprocess, "self hidden_states", exactly=False)
     gpt = model
     while not isinstance(gpt, GPTModel):

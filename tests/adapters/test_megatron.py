@@ -12,6 +12,7 @@ from tests.support.reference import assert_gradients_match
 
 @pytest.mark.heavy
 @pytest.mark.no_gpu
+@pytest.mark.megatron
 def test_matches_megatrons_own_loss():
     assert torchrun(2, "-m", __name__).stdout.count("checked") == 2
 

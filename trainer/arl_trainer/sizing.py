@@ -1,4 +1,4 @@
-"""Estimates a run's memory for each GPU from its shapes. docs/cluster.md gives the rules."""
+"""Estimates a run's memory for each GPU from its shapes. docs/sizing.md gives the rules."""
 
 from dataclasses import dataclass
 

@@ -117,7 +117,7 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
         for part, size in (estimate.parts | {"peak": estimate.peak}).items():
             print(f"  {part:20} {size / GIB:6.1f} GiB")
         if ranks.device.type == "cuda" and estimate.peak > torch.cuda.get_device_properties(0).total_memory:
-            print("  That is more than a GPU here has. docs/cluster.md lists the settings that lower it.")
+            print("  That is more than a GPU here has. docs/sizing.md lists the settings that lower it.")
     return passed.count(False)
 
 

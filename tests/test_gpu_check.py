@@ -29,12 +29,14 @@ def test_a_rehearsal_leaves_one_archive_and_a_page(tmp_path):
         assert str(ROOT) not in archive.extractfile("gpu-check/kernels.log").read().decode()
 
 
-def test_a_stage_that_fails_or_hangs_costs_only_itself(tmp_path, monkeypatch):
+def test_a_stage_that_fails_or_hangs_costs_only_itself_and_a_later_call_adds_to_the_page(tmp_path, monkeypatch):
     scripts = {"broken": "raise ValueError('no | good')", "stuck": "import time; time.sleep(60)", "sound": "pass"}
     planned = [Stage(name, 2, [sys.executable, "-c", script]) for name, script in scripts.items()]
     monkeypatch.setattr(gpu_check, "stages", lambda _: planned)
-    monkeypatch.setattr(sys, "argv", ["gpu_check", str(tmp_path / "results")])
-    assert not gpu_check.main(tmp_path)
+    for call, (names, passes) in enumerate([(["broken", "stuck"], False), (["sound"], True)]):
+        monkeypatch.setattr(sys, "argv", ["gpu_check", str(tmp_path / "results"), "--only", *names])
+        (tmp_path / str(call)).mkdir()
+        assert gpu_check.main(tmp_path / str(call)) == passes
     page = (tmp_path / "results" / "summary.md").read_text()
     for row in ("| broken | failed |", "`ValueError: no   good`", "| stuck | ran out of time |", "| sound | passed |"):
         assert row in page

@@ -1,5 +1,6 @@
 """Runs the stages, and leaves gpu-check.tar.gz with its summary.md beside it. Without a GPU it rehearses them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -34,10 +35,19 @@ def run(stage, folder, variables):
     return OUTCOMES.get(done.returncode, "failed"), time.monotonic() - began
 
 
+def earlier_outcomes(folder, results):
+    """Take up the archive that is there, so that stages may run in several calls."""
+    if not (results / "gpu-check.tar.gz").exists():
+        return {}
+    shutil.unpack_archive(results / "gpu-check.tar.gz", folder.parent, filter="data")
+    return json.loads((folder / "stages.json").read_bytes())["outcomes"]
+
+
 def save(folder, outcomes, results):
     """After each stage, so that a machine that is taken away costs only the one in progress."""
     for log in folder.glob("*.log"):
         log.write_text(log.read_text(errors="replace").replace(str(ROOT), ".").replace(str(Path.home()), "~"))
+    (folder / "stages.json").write_text(json.dumps({"format_version": 1, "outcomes": outcomes}))
     for place in (folder, results):
         (place / "summary.md").write_text(summary(folder, outcomes))
     shutil.make_archive(results / "gpu-check", "gztar", folder.parent, folder.name)
@@ -52,13 +62,13 @@ def main(scratch):
     parser.add_argument("--only", nargs="+", choices=known, default=known, help="the stages to run")
     given = parser.parse_args()
     given.results.mkdir(parents=True, exist_ok=True)
-    variables, outcomes = environment(), {}
+    variables, outcomes = environment(), earlier_outcomes(folder, given.results)
     for name in given.only:
         outcomes[name] = run(known[name], folder, variables)
         print("{}: {} after {:.0f} s".format(name, *outcomes[name]), flush=True)
         save(folder, outcomes, given.results)
     print(f"\n{summary(folder, outcomes)}\nThe logs and tables are in {given.results / 'gpu-check.tar.gz'}")
-    return all(outcome == "passed" for outcome, _ in outcomes.values())
+    return all(outcomes[name][0] == "passed" for name in given.only)
 
 
 if __name__ == "__main__":

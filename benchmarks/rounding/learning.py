@@ -18,7 +18,7 @@ from arl_trainer.cli import main
 from arl_trainer.learner.learner import Learner
 from arl_trainer.runs.folder import RunFolder
 
-SPREADS = {"none": 0.0, "bfloat16": 0.0073, "MXFP8": 0.024}  # of a turn's log-ratio, at 32 tokens
+SPREADS = (0.0, 0.0073, 0.024)  # of a turn's log-ratio: none, and about bf16's at 32 tokens and at 4
 
 
 def with_noise(update, spread, seed):
@@ -35,13 +35,13 @@ def with_noise(update, spread, seed):
     return noisy
 
 
-def run(given, noise, seed):
+def run(given, spread, seed):
     """Return the test success, and the mean share of tokens that were clipped."""
-    folder = given.folder / f"{noise}-seed{seed}"
+    folder = given.folder / f"noise{spread}-seed{seed}"
     result = folder / "eval.json"
     if not result.exists():
         flags = ["--model.name", given.model, "--sft.steps=0", f"--run.steps={given.steps}", f"--run.seed={seed}"]
-        noisy = with_noise(Learner.update, SPREADS[noise], seed)
+        noisy = with_noise(Learner.update, spread, seed)
         with patch.object(Learner, "update", noisy), contextlib.redirect_stdout(None):
             main(["train", "textworld_small", *flags, "--run.dir", str(folder), "--eval.episodes=1"])
             main(["eval", str(folder), "--eval.episodes=200", "--json", str(result)])
@@ -57,6 +57,6 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, default=Path("results/rounding"))
     arguments = parser.parse_args()
     for number in arguments.seeds:
-        for name in SPREADS:
-            success, share = run(arguments, name, number)
-            print(f"seed {number}, noise of {name}: test success {success:.1%}, clipped {share:.1%}", flush=True)
+        for size in SPREADS:
+            success, share = run(arguments, size, number)
+            print(f"seed {number}, noise of {size}: test success {success:.1%}, clipped {share:.1%}", flush=True)

@@ -70,6 +70,8 @@ def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path
     job = flags(cloned, tmp_path / "card", learner__backend=backend, learner__offload=True, **sizes, **settings)
     output = on_fake_gpu("tests.trainer.whole_job", "quickstart", *job, TORCHDYNAMO_DISABLE="1").stdout
     assert "on 1 × cuda" in output
+    assert "The builtin engine is slow on a GPU" in output
+    assert ("torch attention is slow on a GPU" in output) == (backend == "megatron")
     assert "Resuming after step 1." in output
     start, *steps = metrics(tmp_path / "card")
     assert start["sft/loss"] == pytest.approx(on_cpu[0]["sft/loss"], rel=2e-3)

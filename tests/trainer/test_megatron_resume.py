@@ -43,7 +43,7 @@ def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
 
 
 def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):
-    """Version 0.1.0 saved it at PP 2 × DP 3. `next.safetensors` is from that version's unbroken run, a step later."""
+    """Commit a31e06b saved it at PP 2 × DP 3. `next.safetensors` is from that commit's unbroken run, a step later."""
     stored = shutil.copytree(ROOT / "tests" / "data" / "run_v1_megatron", tmp_path / "stored")
     history = metrics(stored / "run")
 

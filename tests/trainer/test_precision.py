@@ -134,6 +134,7 @@ def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, dtyp
 
     old = scores()
     estimate = learner.noise_clipped(turns, old, SAMPO, 0.7, 10**6)
+    masked = learner.noise_clipped(turns, old, LossConfig(objective="cispo", seq_mask_delta=0.003), 0.7, 10**6)
     source = torch.Generator().manual_seed(0)
     for master in learner.policy._masters.values():
         master += 1e-5 * torch.randn(master.shape, generator=source).to(master.device)
@@ -142,6 +143,7 @@ def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, dtyp
     counted = ((ratios < 0.997) | (ratios > 1.004)).float().mean().item()
     assert least <= counted <= most
     assert estimate == pytest.approx(counted, rel=0.5, abs=0.01)
+    assert masked == pytest.approx((ratios.log() < -0.003).float().mean().item(), rel=0.5, abs=0.01)
 
 
 def test_noise_clipped_ignores_real_change_and_costs_little(cloned, tmp_path, monkeypatch):

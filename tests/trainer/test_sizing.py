@@ -28,7 +28,7 @@ def planned(recipe, *flags):
         return preflight.resolve(config, pretrained, torch.device("cuda")), pretrained
 
 
-def test_the_fp8_recipe_and_its_twin_differ_in_precision_alone():
+def test_the_fp8_recipe_and_its_twin_differ_only_in_precision_and_updates():
     fp8, bf16 = (load_config(f"cluster_b200x16_{kind}").model_dump() for kind in ("fp8", "bf16"))
     differing = {f"{name}.{key}" for name, section in fp8.items() for key in section if section[key] != bf16[name][key]}
     assert differing == {"learner.fp8", "model.dtype", "algorithm.minibatches", "run.dir"}

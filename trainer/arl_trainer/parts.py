@@ -112,7 +112,7 @@ def open_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> Iterato
         try:
             yield engine
         except BaseException:
-            if ranks.size > 1:
+            if ranks.size > 1 or engine.asleep:
                 engine.abandon()
             raise
         engine.close()

@@ -50,7 +50,10 @@ def check_dtype(config: Config, architecture: Any) -> None:
             "Pass --model.dtype float32, or bfloat16 with --algorithm.minibatches 1."
         )
     if dtype == "float32" and config.learner.attention != "torch":
+        reason = ""
+        if has_narrow_band(config.algorithm) and _has_short_replies(config.rollout):
+            reason = " Short replies need that type to stay inside the clip band, so model.dtype auto chooses it."
         raise UsageError(
-            f"learner.attention is {config.learner.attention}, which cannot run in float32. "
+            f"learner.attention is {config.learner.attention}, which cannot run in float32.{reason} "
             "Pass --learner.attention torch, or --model.dtype float16 or bfloat16."
         )

@@ -71,7 +71,10 @@ def check_packages(config: Config) -> None:
     }
     for (module, extra), needed in wanted.items():
         if needed and importlib.util.find_spec(module) is None:
-            raise UsageError(f"{module} is not installed. In arl-trainer's folder, run: pip install '.[{extra}]'")
+            advice = f"In arl-trainer's folder, run: pip install '.[{extra}]'"
+            if module == "transformer_engine":
+                advice += " --no-build-isolation. It needs cuDNN's headers, as docs/cluster.md shows."
+            raise UsageError(f"{module} is not installed. {advice}")
 
 
 def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Config:

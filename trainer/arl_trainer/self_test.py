@@ -18,6 +18,7 @@ from arl_trainer.pretrained import Pretrained
 
 TOKENS = 150  # with the vocabulary, it leaves every last tile partial
 VOCAB = 1031
+LOGIT_SPREAD = 3
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 2e-2}  # relative, in the L2 norm
 
 
@@ -79,9 +80,11 @@ def comparisons(config: Config, pretrained: Pretrained, device: torch.device) ->
 
 def _loss_kernels(config: Config, pretrained: Pretrained, normal: Callable[..., Tensor]) -> Iterator[Comparison]:
     width = pretrained.config.hidden_size
-    hidden, weight = normal(TOKENS, width), normal(VOCAB, width) * 3 / width**0.5
+    options: dict[str, Any] = head_options(pretrained.config) | {"temperature": config.rollout.temperature}
+    # Far flatter or sharper logits would leave gradients so small that sound rounding fails the test.
+    spread = LOGIT_SPREAD * config.rollout.temperature / options["logit_scale"] / width**0.5
+    hidden, weight = normal(TOKENS, width), normal(VOCAB, width) * spread
     labels = torch.arange(TOKENS, device=hidden.device) * 7 % VOCAB
-    options = head_options(pretrained.config) | {"temperature": config.rollout.temperature}
     ours = partial(Comparison, avoided_by="--learner.kernels torch")
 
     def head(output: int, hidden: Tensor, weight: Tensor, backend: str) -> Any:
@@ -95,11 +98,11 @@ def _loss_kernels(config: Config, pretrained: Pretrained, normal: Callable[..., 
     bounds = torch.tensor([0, 1, 4, 30, 31, 100, TOKENS], device=hidden.device)
     old = logprobs + config.algorithm.clip_high * drift  # so that some are clipped, and some are not
     given = {"ref_logprobs": logprobs + drift / 2, "rollout_logprobs": old - drift / 4, "entropy": entropy.abs()}
+    settings = config.loss_at(1)
 
     def loss(logprobs: Tensor, backend: str) -> Tensor:
-        return arl_kernels.policy_loss(logprobs, old, advantages, bounds, config.loss_at(1), backend=backend, **given)[
-            0
-        ]
+        value, _ = arl_kernels.policy_loss(logprobs, old, advantages, bounds, settings, backend=backend, **given)
+        return value
 
     fast, plain = (partial(loss, backend=backend) for backend in ("auto", "torch"))
     yield ours(kernel="segment_loss", inputs=[logprobs], fast=fast, plain=plain)
@@ -121,6 +124,8 @@ def _flex_attention(pretrained: Pretrained, normal: Callable[..., Tensor]) -> Co
 
     fast = partial(block_attention, mask=block_mask_of(ends), scale=pretrained.head_dim**-0.5)
     avoided_by = "--learner.attention flash"
+    if states[0].dtype == torch.float32:
+        avoided_by += " --model.dtype float16"
     return Comparison(kernel="FlexAttention", avoided_by=avoided_by, inputs=states, fast=fast, plain=plain)
 
 
@@ -141,7 +146,7 @@ def _liger_kernels(config: Config, pretrained: Pretrained, normal: Callable[...,
         return
     name, fused, activation = "SwiGLU", ops.LigerSiLUMulFunction, silu
     if getattr(model, "hidden_activation", None) == "gelu_pytorch_tanh":
-        name, fused, activation = "GeGLU", ops.LigerGELUMulFunction, partial(gelu, approximate="tanh")  # type: ignore[assignment]
+        name, fused, activation = "GeGLU", ops.LigerGELUMulFunction, partial(gelu, approximate="tanh")
     yield liger(kernel=f"Liger's {name}", inputs=[gate, up], fast=fused.apply, plain=lambda g, u: activation(g) * u)
     yield liger(
         kernel="Liger's RMSNorm",

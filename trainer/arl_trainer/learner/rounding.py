@@ -45,12 +45,15 @@ def share_outside(turns: Sequence[Turn], logprobs: Tensor, again: Tensor, sample
     sensitivity = _sensitivity(logprobs)
     squared_change = (again[places] - logprobs[places]).double().square().sum()
     variance = sensitivity * squared_change / sensitivity[places].sum()
+    lengths = torch.tensor([len(turn.reply) for turn in turns])
+    turn_variance = _sum_by_turn(variance, turns) / lengths**2
     if loss.objective == "gspo":
-        lengths = torch.tensor([len(turn.reply) for turn in turns])
-        chances = _chance_outside(_sum_by_turn(variance, turns) / lengths**2, loss)
+        chances = _chance_outside(turn_variance, loss)
     else:  # each token has a ratio of its own, and a turn counts if any of them is outside
         log_chance_inside = torch.log1p(-_chance_outside(variance, loss))
         chances = 1 - _sum_by_turn(log_chance_inside, turns).exp()
+    if loss.seq_mask_delta is not None:  # one more lower bound, on a turn's mean log-ratio
+        chances = chances.maximum(torch.special.ndtr(-loss.seq_mask_delta / turn_variance.sqrt().clamp(min=1e-30)))
     return chances.mean().item()
 
 

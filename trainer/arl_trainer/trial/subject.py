@@ -91,6 +91,9 @@ def of_run(name: str, flags: Sequence[str], weights: str | None) -> Subject:
         config = replace(config, "model", name=str(folders[weights]))
         if config.learner.lora_rank and not is_set(flags, "model.dtype"):  # 16 bits would round the merged update away
             config = replace(config, "model", dtype="float32")
+            if not is_set(flags, "rollout.cache_tokens"):  # the same bytes as in the run
+                tokens = max(config.rollout.cache_tokens // 2, config.rollout.max_context or 1)
+                config = replace(config, "rollout", cache_tokens=tokens)
         step = _step_of_best(folder) if weights == "best" else last if finished else None
         return Subject(config=config, run=folder.path, weights=weights, step=step)
     chosen = int(weights) if weights.isdecimal() else last

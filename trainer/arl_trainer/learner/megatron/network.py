@@ -123,7 +123,7 @@ class MegatronNetwork(Network):
         losses = [lost for of_rank in self._ranks.gather(own) for lost in of_rank]
         if None in losses:
             raise UsageError(
-                f"The optimizer's state in {folder} does not match its weights. If version 0.1.0 saved it with "
+                f"The optimizer's state in {folder} does not match its weights. If an earlier release saved it with "
                 "learner.pp above 1, resume once with the learner.tp and learner.pp of its config.toml, which "
                 "repairs it. Otherwise move it away to resume from before it."
             )

@@ -49,7 +49,8 @@ def _kernel_options(query: Tensor) -> dict[str, int]:
     head_bytes = query.shape[-1] * query.element_size()
     if not query.is_cuda or head_bytes <= WIDEST_HEAD_BYTES:
         return {}
-    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= A100_SHARED_BYTES:
+    card: Any = torch.cuda.get_device_properties(query.device)
+    if card.shared_memory_per_block_optin >= A100_SHARED_BYTES:
         return {}
     tile = 32 if query.element_size() == 2 else 16
     sizes = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")

@@ -55,7 +55,7 @@ def _lora_options(config: Config) -> dict[str, Any]:
 class VllmEngine:
     def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         model, dtype = pretrained.config, getattr(torch, config.model.dtype)
-        self.team_size, self._sleeps, self._asleep = config.rollout.tp, config.rollout.sleep, False
+        self.team_size, self._sleeps, self.asleep = config.rollout.tp, config.rollout.sleep, False
         kv_heads = max(1, pretrained.kv_heads // self.team_size)
         token_bytes = 2 * model.num_hidden_layers * kv_heads * pretrained.head_dim * dtype.itemsize
         self._llm = LLM(
@@ -93,22 +93,22 @@ class VllmEngine:
             self._step(requests)
 
     def sleep(self) -> None:
-        if self._sleeps and not self._asleep:
+        if self._sleeps and not self.asleep:
             self._llm.sleep(level=2)  # drops the weights too, since new ones come before the next request
-            self._asleep = True
+            self.asleep = True
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
-        if self._asleep:
+        if self.asleep:
             self._llm.wake_up(tags=["weights"])
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": every_tensor(weights, self._shapes)})
-        if self._asleep:
+        if self.asleep:
             torch.cuda.empty_cache()  # what gathering the weights left behind
             self._llm.wake_up(tags=["kv_cache"])
-        self._version, self._asleep = version, False
+        self._version, self.asleep = version, False
         self.drop_cache()
 
     def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
-        if self._asleep:  # otherwise it holds the base that it loaded itself
+        if self.asleep:  # otherwise it holds the base that it loaded itself
             self.load_weights(base, version=version)
         number = 1
         if self._lora is not None:
@@ -130,7 +130,7 @@ class VllmEngine:
         self._llm.llm_engine.engine_core.shutdown()
 
     def abandon(self) -> None:
-        """Keep vLLM from ending the process groups at exit. That would wait for ranks that are inside a collective."""
+        """Keep vLLM from shutting down at exit. It cannot in its sleep, and would wait for ranks in a collective."""
         self._llm.llm_engine.engine_core._finalizer.detach()
 
     def _step(self, requests: list[Request]) -> list[Completion]:

@@ -38,9 +38,8 @@ class Engine:
         self._rollout, self._dtype = config.rollout, getattr(torch, config.model.dtype)
         self._weights = sum(shape.numel() for shape in pretrained.shapes().values())
         model = pretrained.config
-        self._cache = (
-            config.rollout.cache_tokens * 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
-        )
+        token_entries = 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+        self._cache = config.rollout.cache_tokens * token_entries
         self._held = {}
         self._wake("weights", self._weights)
         self._wake("cache", self._cache)
@@ -86,7 +85,7 @@ def without_reading_weights(_, attn_implementation, **__):
 
 
 def flex_attention(query, key, value, *, block_mask, **_):
-    """It keeps what flash-attn keeps. tests/kernels/compile_for_gpu.py compiles the real one."""
+    """It keeps what flash-attn keeps. compile_flex.py compiles the real one."""
     require_cuda("FlexAttention", query, key, value, block_mask.as_tuple())
     return transformer_engine.FlashAttention.apply(query, key, value)
 

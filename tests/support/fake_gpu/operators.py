@@ -11,6 +11,7 @@ aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 CROSS_DEVICES = (aten.copy_, aten._foreach_copy_)
 TAKE_HOST_INDICES = (aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_)
+MAY_GROW = (aten.new_empty, aten.new_zeros, aten.mm, aten.addmm)  # from small inputs
 NEED_NO_KERNEL = (aten._unsafe_view, aten._has_compatible_shallow_copy_type, aten.is_same_size)
 
 
@@ -42,10 +43,8 @@ class Operators(TorchDispatchMode):
         uses_card = starts_on_card or ends_on_card
         if not uses_card or operator.overloadpacket in NEED_NO_KERNEL:
             return operator(*args, **kwargs)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(
-            operator.name(), COMPOSITE
-        ):  # inside our own operators, these arrive whole
-            with self:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), COMPOSITE):
+            with self:  # inside our own operators, these arrive whole
                 return operator._op_dk(COMPOSITE, *args, **kwargs)
         if operator.is_view:
             return operator(*args, **kwargs)
@@ -89,11 +88,7 @@ class Operators(TorchDispatchMode):
             return self._memory.values_of(tensor) if tensor.is_cuda else tensor
 
         has_values = all(values(tensor) is not None for tensor in tensors)
-        if (
-            has_values
-            and tensors
-            and operator.overloadpacket not in (aten.new_empty, aten.new_zeros, aten.mm, aten.addmm)
-        ):
+        if has_values and tensors and operator.overloadpacket not in MAY_GROW:
             return call(values, "cpu")
         if operator is aten._local_scalar_dense.default:
             return 0
@@ -107,9 +102,9 @@ class Operators(TorchDispatchMode):
     def _on_card(self, result):
         tensor = self._memory.empty(result.shape, result.stride(), result.dtype)
         if not result.is_meta and (values := self._memory.values_of(tensor)) is not None:
-            values.copy_(
-                result.nan_to_num(0, torch.inf, -torch.inf) if result.is_floating_point() else result
-            )  # as from 0 / 0
+            if result.is_floating_point():  # large tensors read as 0, which leads to 0 / 0
+                result = result.nan_to_num(0, torch.inf, -torch.inf)
+            values.copy_(result)
         return tensor
 
 

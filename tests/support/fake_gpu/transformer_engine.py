@@ -65,9 +65,9 @@ def quantize(tensor, quantizer, output=None, _skip=None):
     if quantizer is None:
         return tensor
     assert quantizer.is_quantizable(tensor), f"{tuple(tensor.shape)} is not whole blocks"
-    return (
-        output if output is not None else quantizer.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    )
+    if output is not None:
+        return output
+    return quantizer.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def generic_gemm(a, transposes_a, b, transposes_b, out, quantizer, out_dtype, bias, *_, **__):

@@ -177,7 +177,9 @@ def load_side_models(config: Config, device: torch.device) -> None:
 def _check_architecture(pretrained: Pretrained) -> None:
     model_class, config = pretrained.model_class, pretrained.config
     is_text_only = config.get_text_config() is config
-    has_attention = hasattr(config, "num_attention_heads") and not getattr(config, "is_encoder", False)
+    is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
+    is_encoder = getattr(config, "is_encoder", False)
+    has_attention = hasattr(config, "num_attention_heads") and not is_recurrent and not is_encoder
     has_cache = "cache" in inspect.signature(model_class.forward).parameters
     if not (is_text_only and has_attention and has_cache):
         raise UsageError(

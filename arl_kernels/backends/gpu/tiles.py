@@ -27,7 +27,8 @@ def choose_tile(major: int, dtype: torch.dtype, *, tma: bool, plain: bool) -> Ti
         return _FLOAT32
     if not tma:
         return _SMALL
+    # The wide tile spills registers in every other case.
+    release = ".".join(triton.__version__.split(".")[:2])
     if major == 9:
-        return _WIDE
-    # On Blackwell the wide tile spills registers with a longer epilogue, or under Triton 3.6.
-    return _WIDE if plain and not triton.__version__.startswith("3.6.") else _NARROW
+        return _WIDE if release in ("3.6", "3.7") else _NARROW
+    return _WIDE if plain and release == "3.7" else _NARROW

@@ -39,7 +39,8 @@ def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
         for tp, pp, tied in product(sizes, sizes, (True, False))
         if ranks % (tp * pp) == 0
     ]
-    run_cases(ranks, tmp_path, cases)
+    for first in range(0, len(cases), 4):  # each case leaves process groups behind, which slow the next
+        run_cases(ranks, tmp_path / str(first), cases[first : first + 4])
 
 
 def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):

@@ -85,5 +85,5 @@ test-system:
 	$(PYTHON) -m venv .venv-verl
 	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
 		> "$$(.venv-verl/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	.venv-verl/bin/pip install --quiet --no-warn-conflicts torch==2.14.0 verl==0.9.1 transformers==5.10.4
+	.venv-verl/bin/pip install --quiet --no-warn-conflicts torch==2.14.0 verl==0.9.1 transformers==5.10.4 "kernels<0.13"
 	touch $@

@@ -8,8 +8,6 @@ import sys
 from dataclasses import replace
 from itertools import product
 
-import torch
-
 from arl_trainer import launch
 from arl_trainer.config.files import load_config
 from arl_trainer.learner.packing import pack
@@ -17,6 +15,7 @@ from arl_trainer.parts import build_learner, open_engine
 from arl_trainer.records import Needs
 from tests.support.runs import turn
 from tests.trainer.engine_contract import generate, request
+from tests.trainer.learner_contract import nudge
 
 THINGS = ("box", "key", "door", "apple", "lamp", "map", "chest", "rope")
 ROOMS = ("kitchen", "cellar", "garden", "attic", "hall", "shed", "study", "vault")
@@ -46,26 +45,19 @@ def measure(dtype, turns):
     def scores():
         return learner.measure(packs, Needs(old_policy=True, reference=False), 1.0).old_policy
 
-    nudge(learner, seed=0)  # the stored weights lie exactly on bf16's grid, unlike those of a run in progress
+    nudge(learner, NUDGE, seed=0)  # the stored weights lie exactly on bf16's grid, unlike those of a run in progress
     old, estimates = scores(), {}
     for length in LENGTHS:
         short = [turn(one.prompt, one.reply[:length]) for one in turns]
         cut = replace(old, logprobs=old.logprobs.view(len(turns), -1)[:, :length].flatten())
         estimates[length] = learner.noise_clipped(short, cut, loss, 1.0, tokens=10_000)
-    nudge(learner, seed=1)
+    nudge(learner, NUDGE, seed=1)
     changes = (scores().logprobs - old.logprobs).view(len(turns), -1)
     for length, estimate in estimates.items():
         ratios = changes[:, :length].mean(1).exp()
         outside = ((ratios < 1 - loss.clip_low) | (ratios > 1 + loss.clip_high)).float().mean()
         spread = ratios.log().std()
         print(f"{dtype}, {length} tokens: spread {spread:.4f}, {outside:.0%} outside, {estimate:.0%} estimated")
-
-
-def nudge(learner, seed):
-    source = torch.Generator().manual_seed(seed)
-    for master in learner.policy._masters.values():
-        master += NUDGE * torch.randn(master.shape, generator=source).to(master.device)
-    learner.policy._parameters.refresh()
 
 
 if __name__ == "__main__":

@@ -8,9 +8,7 @@ import torch
 
 from arl_trainer.learner import loss_scale
 from arl_trainer.learner.packing import pack
-from arl_trainer.ranks import Ranks
 from arl_trainer.records import Samples
-from tests.support import megatron_on_cpu
 from tests.support.reference import relative_error
 from tests.trainer import learner_contract as contract
 
@@ -46,10 +44,7 @@ def check_update(ranks, model, layout):
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        megatron_on_cpu.install()
-    world = Ranks.from_environment()
-    with world.connected():
+    with contract.megatron_ready_ranks() as world:
         for case in sys.argv[2:]:
             check_update(world, sys.argv[1], json.loads(case))
             print("checked")

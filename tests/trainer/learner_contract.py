@@ -9,6 +9,7 @@ import json
 import math
 import random
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -87,6 +88,20 @@ def learner_for(ranks, folder, layout, **changes):
     return build_learner(*resolved(folder, **settings, **changes), ranks)
 
 
+def update(learner, turns, steps=1):
+    minibatches = pack(turns, [range(len(turns))], learner.layout)
+    samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
+    return learner.update(minibatches * steps, samples, LossConfig(objective="pg"), temperature=1.0, lr=1e-2)
+
+
+def nudge(learner, size, seed):
+    """Move every weight of a transformers learner at random."""
+    source = torch.Generator().manual_seed(seed)
+    for master in learner.policy._masters.values():
+        master += size * torch.randn(master.shape, generator=source).to(master.device)
+    learner.policy._parameters.refresh()
+
+
 def check_contract(ranks, folder, scratch, layout, resumed_layout):
     learner, turns = learner_for(ranks, folder, layout), make_turns()
     oracle, minibatches = Oracle(folder, turns), pack(turns, MINIBATCHES, learner.layout)
@@ -94,7 +109,7 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
     assert_close(weights_of(learner), start, atol=0, rtol=0)
     advantages = torch.randn(oracle.starts[-1], generator=torch.Generator().manual_seed(0))
 
-    def update(samples):
+    def step_on(samples):
         return learner.update(minibatches, samples, LOSS, temperature=TEMPERATURE, lr=LR)
 
     def measure():
@@ -121,7 +136,7 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
                 rtol=0,
                 check_dtype=False,
             )
-        stats = update(samples)
+        stats = step_on(samples)
         losses, norms = zip(*(oracle.step(members, samples) for members in MINIBATCHES), strict=True)
         assert stats.losses == pytest.approx(losses, abs=1e-4)
         assert stats.grad_norms == pytest.approx(norms, rel=1e-3)
@@ -133,21 +148,21 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
             name
         )
 
-    broken = update(replace(samples, advantages=advantages * torch.nan))
+    broken = step_on(replace(samples, advantages=advantages * torch.nan))
     assert not any(map(math.isfinite, broken.grad_norms))
     assert_close(weights_of(learner), before, atol=0, rtol=0)
 
     scratch.mkdir(exist_ok=True)
     learner.save(scratch)
     ranks.barrier()
-    update(measure()[1])
+    step_on(measure()[1])
     unbroken = weights_of(learner)
     release(layout)
     learner = learner_for(ranks, folder, resumed_layout)
     minibatches = pack(turns, MINIBATCHES, learner.layout)
     learner.load(scratch)
     assert_close(weights_of(learner), before, atol=0, rtol=0)
-    update(measure()[1])
+    step_on(measure()[1])
     resumed = weights_of(learner)
     if resumed_layout == layout and ranks.device.type == "cpu":
         assert_close(resumed, unbroken, atol=0, rtol=0)
@@ -188,11 +203,17 @@ def release(layout):
         parallel_state.destroy_model_parallel()
 
 
-if __name__ == "__main__":
+@contextmanager
+def megatron_ready_ranks():
     if not torch.cuda.is_available():
         megatron_on_cpu.install()
     world = Ranks.from_environment()
     with world.connected():
+        yield world
+
+
+if __name__ == "__main__":
+    with megatron_ready_ranks() as world:
         for number, case in enumerate(sys.argv[2:]):
             model, layout, resumed_layout = json.loads(case)
             check_contract(world, model, Path(sys.argv[1]) / f"checkpoint{number}", layout, resumed_layout)

@@ -11,8 +11,7 @@ from triton.runtime import interpreter
 from arl_trainer import self_test
 from arl_trainer.ranks import Ranks
 from tests.support.runs import resolved
-from tests.trainer.learner_contract import learner_for, make_turns
-from tests.trainer.test_learners import update
+from tests.trainer.learner_contract import learner_for, make_turns, update
 
 
 def as_scalar(value):

@@ -9,9 +9,7 @@ import sys
 import torch
 
 from arl_trainer.learner.packing import pack
-from arl_trainer.ranks import Ranks
 from arl_trainer.records import Samples
-from tests.support import megatron_on_cpu
 from tests.trainer import learner_contract as contract
 
 
@@ -47,9 +45,6 @@ def compare(ranks, model, layout):
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        megatron_on_cpu.install()
-    world = Ranks.from_environment()
-    with world.connected():
+    with contract.megatron_ready_ranks() as world:
         results = [compare(world, sys.argv[1], json.loads(layout)) for layout in sys.argv[2:]]
     print("\nresults", json.dumps(results))

@@ -14,21 +14,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from arl_kernels import LossConfig
 from arl_trainer.errors import UsageError
-from arl_trainer.learner.packing import pack
-from arl_trainer.ranks import Ranks
-from arl_trainer.records import Samples
-from tests.support import megatron_on_cpu
 from tests.support.tiny import save_tiny_model
-from tests.trainer.learner_contract import learner_for, make_turns
-
-
-def update(learner):
-    turns = make_turns()
-    minibatches = pack(turns, [range(len(turns))], learner.layout)
-    samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
-    return learner.update(minibatches * 2, samples, LossConfig(objective="pg"), temperature=1.0, lr=1e-2)
+from tests.trainer.learner_contract import learner_for, make_turns, megatron_ready_ranks, update
 
 
 def state_of(learner):
@@ -56,11 +44,11 @@ def check(ranks, scratch, *, tp, pp, tied, dtype, shifted=False):
 
     with patch("arl_trainer.learner.megatron.optimizer._keep_bucket_padding") if shifted else nullcontext():
         unbroken = build()
-    update(unbroken)
+    update(unbroken, make_turns(), steps=2)
     unbroken.save(checkpoint)
     ranks.barrier()
     saved = state_of(unbroken)
-    stats = update(unbroken)
+    stats = update(unbroken, make_turns(), steps=2)
 
     resumed = build()
     with warnings.catch_warnings(record=True) as caught:
@@ -74,7 +62,7 @@ def check(ranks, scratch, *, tp, pp, tied, dtype, shifted=False):
             build(pp=1).load(checkpoint)
         return
     assert_close(state_of(resumed), saved, atol=0, rtol=0)
-    assert update(resumed).loss_scale == stats.loss_scale
+    assert update(resumed, make_turns(), steps=2).loss_scale == stats.loss_scale
     assert_close(state_of(resumed), state_of(unbroken), atol=0, rtol=0)
 
 
@@ -89,10 +77,7 @@ def check_repair(repaired, saved):
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        megatron_on_cpu.install()
-    world = Ranks.from_environment()
-    with world.connected():
+    with megatron_ready_ranks() as world:
         for number, case in enumerate(sys.argv[2:]):
             check(world, Path(sys.argv[1]) / str(number), **json.loads(case))
             print(f"checked {case}")

@@ -8,12 +8,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from arl_kernels import LossConfig
 from arl_trainer import weight_files
 from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import pack
 from arl_trainer.pretrained import Pretrained
-from arl_trainer.records import Samples
 from tests.support.processes import python, torchrun
 from tests.support.reference import plain_logprobs
 from tests.support.tiny import FAMILIES, LLAMA3_ROPE, save_tiny_model
@@ -24,6 +22,7 @@ from tests.trainer.learner_contract import (
     check_master_weights,
     learner_for,
     make_turns,
+    update,
     weights_of,
 )
 
@@ -70,12 +69,6 @@ def test_recomputation_and_offload_really_free_memory(ranks, tiny_model):
     assert saved_bytes(lean) < saved_bytes(plain) / 3
     lean.rest()
     assert {local(tensor).untyped_storage().nbytes() for part in lean.policy.idle() for tensor in part} == {0}
-
-
-def update(learner, turns, steps=1):
-    minibatches = pack(turns, [range(len(turns))], learner.layout)
-    samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
-    return learner.update(minibatches * steps, samples, LossConfig(objective="pg"), temperature=1.0, lr=1e-2)
 
 
 @pytest.mark.parametrize("layout", [{}, LEAN | {"fsdp": True}], ids=["replicated", "fsdp"])

@@ -23,7 +23,7 @@ from tests.support.reference import relative_error
 from tests.support.runs import metrics, resolved, train, turn
 from tests.support.tiny import save_tiny_model
 from tests.trainer.float16_check import FAINT, check_update, first_update
-from tests.trainer.learner_contract import learner_for
+from tests.trainer.learner_contract import learner_for, nudge
 
 SAMPO = LossConfig(objective="gspo", clip_low=0.003, clip_high=0.004)
 HALF = {"model__dtype": "float16", "algorithm__minibatches": 2, "sft__steps": 2, "sft__lr": 1e-3}
@@ -135,10 +135,7 @@ def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, dtyp
     old = scores()
     estimate = learner.noise_clipped(turns, old, SAMPO, 0.7, 10**6)
     masked = learner.noise_clipped(turns, old, LossConfig(objective="cispo", seq_mask_delta=0.003), 0.7, 10**6)
-    source = torch.Generator().manual_seed(0)
-    for master in learner.policy._masters.values():
-        master += 1e-5 * torch.randn(master.shape, generator=source).to(master.device)
-    learner.policy._parameters.refresh()
+    nudge(learner, 1e-5, seed=0)
     ratios = (scores().logprobs - old.logprobs).view(-1, 2).mean(1).exp()
     counted = ((ratios < 0.997) | (ratios > 1.004)).float().mean().item()
     assert least <= counted <= most

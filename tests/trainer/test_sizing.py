@@ -13,8 +13,7 @@ from arl_trainer.pretrained import Pretrained
 from arl_trainer.sizing import estimate_memory
 from tests.support.hardware import BILLIONS, GIB, H100, shape_of
 from tests.support.runs import resolved
-from tests.trainer.learner_contract import learner_for, make_turns
-from tests.trainer.test_learners import update
+from tests.trainer.learner_contract import learner_for, make_turns, update
 
 
 @cache

@@ -10,6 +10,8 @@ from torch import Tensor
 from arl_kernels import backends
 
 IGNORED = -100
+LOWEST_TEMPERATURE = 1e-6  # below it, float32 cannot hold the scaled logits closely enough for their exponentials
+TEMPERATURE_RULE = f"must be finite and at least {LOWEST_TEMPERATURE:g}. To score greedy samples, pass 1."
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -87,6 +89,11 @@ def head_call(
     )
 
 
+def filled(shape: tuple[int, ...], value: float, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Like torch.full, but torch.compile takes the value as an input, and does not compile again when it changes."""
+    return torch.ones(shape, dtype=dtype, device=device) * value
+
+
 def check_backend(backend: str) -> None:
     if backend not in backends.NAMES:
         raise ValueError(f"backend is {backend!r}, but must be one of {', '.join(backends.NAMES)}.")
@@ -133,9 +140,9 @@ def _check_layout(hidden: Tensor, weight: Tensor, labels: Tensor, mask: Tensor |
 
 def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
     if not isinstance(temperature, Tensor):
-        if not 0 < temperature < math.inf:
-            raise ValueError(f"temperature is {temperature}, but must be finite and above 0.")
-        return torch.full((labels.numel(),), 1 / temperature, dtype=torch.float32, device=labels.device)
+        if not LOWEST_TEMPERATURE <= temperature < math.inf:
+            raise ValueError(f"temperature is {temperature}, but {TEMPERATURE_RULE}")
+        return filled((labels.numel(),), 1 / temperature, torch.float32, labels.device)
     if temperature.requires_grad:
         raise ValueError("temperature requires a gradient, but gets none. Pass temperature.detach().")
     if temperature.dim() > 0:

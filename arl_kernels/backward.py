@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from arl_kernels.backends import Backend
-from arl_kernels.backends.plain import put_labels
+from arl_kernels.backends.plain import ABSENT, put_labels
 from arl_kernels.records import Chunk, Head, RowPass, RowStats
 
 
@@ -71,7 +71,7 @@ def _plan_row_pass(
     inv_total = (-stats.log_total).exp()
     constant = -(grad_logprobs + grad_entropy * (stats.entropy - stats.log_total)) * inv_total
     label_grads = grad_logprobs * (stats.rest * inv_total)
-    label_grads -= grad_entropy * stats.logprob.exp() * (stats.logprob + stats.entropy)
+    label_grads -= grad_entropy * stats.logprob.exp() * (stats.logprob.clamp(min=ABSENT) + stats.entropy)
     inv_cap = None
     if head.softcap is not None:
         inv_cap = 1 / (chunk.inv_temperature * head.softcap)

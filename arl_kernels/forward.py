@@ -10,6 +10,8 @@ from arl_kernels.records import Chunk, Head, RowStats
 
 # How far a logit may stand above its row's reference. exp overflows at 88, but 1 / total must also fit in bf16.
 GUARD = 40.0
+# A label this low, as under a bias that bans it, would round the other logits away if it were their reference.
+BANNED = -1e5
 
 
 def score(
@@ -20,17 +22,19 @@ def score(
     if group is not None:
         dist.all_reduce(target, group=group)
 
+    banned = target < BANNED
+    first_ref = target.masked_fill(banned, 0)
     has_columns = len(head.weight) > 0
     sums = target.new_zeros(3, len(target))
     sums[0] = ABSENT
     if has_columns:
-        sums = backend.sweep(head, chunk, target, workspace)
+        sums = backend.sweep(head, chunk, first_ref, workspace)
     top, sums = sums[0].contiguous(), sums[1:].contiguous()
     if group is not None:
         dist.all_reduce(top, dist.ReduceOp.MAX, group=group)
 
-    overflows = top > GUARD
-    ref = torch.where(overflows, target + top, target)
+    overflows = (top > GUARD) | banned
+    ref = torch.where(overflows, torch.maximum(first_ref + top, target), target)
     if has_columns:
         sums = torch.where(overflows, backend.sweep_again(head, chunk, ref, workspace, overflows)[1:], sums)
     if group is not None:
@@ -40,7 +44,7 @@ def score(
     lead = target - ref
     own = lead.exp()
     log_total = torch.where(overflows, (rest + own).log(), rest.log1p())
-    entropy = log_total - (moment + lead * own) / (rest + own)
+    entropy = log_total - (moment + lead.clamp(min=ABSENT) * own) / (rest + own)
     if has_columns and workspace is not None:
         put_labels(workspace, chunk.labels, -rest)
     return RowStats(lead - log_total, entropy, target, ref, rest, log_total)

@@ -11,7 +11,7 @@ from torch import Tensor
 from arl_kernels.arguments import HEAD_SCHEMA, HeadCall, head_call
 from arl_kernels.config import LossConfig, LossStats
 from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, LossPlan, loss_call, loss_stats
-from arl_kernels.ops import define, fake_gradients, wanted_gradients
+from arl_kernels.ops import define, fake_gradients, refuse_second_derivative, wanted_gradients
 from arl_kernels.schedule import Schedule, scored_rows
 
 _HEAD_ARGS = len(HeadCall._fields)
@@ -41,8 +41,9 @@ def fused_policy_loss(
 ) -> tuple[Tensor, LossStats]:
     """Return `policy_loss` of `linear_logprobs`, for packed action rows `hidden` [A, H], in three GEMMs at any A.
 
-    The arguments are theirs. The statistics also hold each token's log-prob and entropy. The gradients are made
-    during this call, so use `torch.no_grad()` when no backward pass will follow.
+    The arguments are theirs. A row with label -100 counts for nothing, in the terms and in the counts. The statistics
+    also hold each token's log-prob and entropy. The gradients are made during this call, so use `torch.no_grad()`
+    when no backward pass will follow.
     """
     head = head_call(
         hidden,
@@ -80,30 +81,32 @@ def _whole_segments(starts: list[int], limit: int) -> Iterator[tuple[int, int]]:
     f"({HEAD_SCHEMA}, {LOSS_SCHEMA}, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def _stream(*args: Any) -> tuple[Tensor, ...]:
-    call, plan, wanted = HeadCall(*args[:_HEAD_ARGS]), LossPlan(LossCall(*args[_HEAD_ARGS:-1])), args[-1]
+    call, wanted = HeadCall(*args[:_HEAD_ARGS]), args[-1]
     schedule, rows = Schedule(call), scored_rows(call)
-    offsets, starts = plan.bounds.tolist(), torch.searchsorted(rows, plan.bounds).tolist()
+    plan = LossPlan(LossCall(*args[_HEAD_ARGS:-1]), rows)
+    starts = plan.bounds.tolist()
     rows, bounds = rows.to(schedule.device), plan.bounds.to(schedule.device)
 
-    logprobs, entropy, sums = (call.inv_temperature.new_zeros(n) for n in (offsets[-1], offsets[-1], NUM_SUMS))
+    logprobs, entropy, sums = (call.inv_temperature.new_zeros(n) for n in (len(rows), len(rows), NUM_SUMS))
     tokens = plan.tokens(logprobs, entropy if plan.terms.entropy_coef else None)
     grads = schedule.new_gradients(wanted, _saved_dtype(call))
     storage = schedule.new_storage(len(rows) if any(wanted) else 0)
     for first, last in _whole_segments(starts, schedule.chunk_rows):
-        start, stop, scored = offsets[first], offsets[last], rows[starts[first] : starts[last]]
+        start, stop = starts[first], starts[last]
         if start == stop:
             continue
+        scored = rows[start:stop]
         keep = any(wanted) and len(scored) <= schedule.chunk_rows
         stats = schedule.score(scored, storage if keep else None)
-        logprobs[scored], entropy[scored] = stats[:2]
+        logprobs[start:stop], entropy[start:stop] = stats[:2]
         local_bounds = bounds[first : last + 1] - start
         result = schedule.backend.segment_loss(tokens.between(start, stop), local_bounds, plan.terms, plan.scale)
         sums += result.sums
         if any(wanted):
-            at = scored - start
-            grad_entropy = None if tokens.entropy is None else result.grad_entropy[at]
-            schedule.backpropagate(scored, stats, storage, result.grad_logprobs[at], grad_entropy, grads, filled=keep)
-    return *plan.finish(sums), logprobs, entropy, *schedule.finish(grads)
+            grad_entropy = None if tokens.entropy is None else result.grad_entropy
+            schedule.backpropagate(scored, stats, storage, result.grad_logprobs, grad_entropy, grads, filled=keep)
+    per_row = (sums.new_zeros(len(call.labels)).index_copy_(0, rows, values) for values in (logprobs, entropy))
+    return *plan.finish(sums), *per_row, *schedule.finish(grads)
 
 
 def _saved_dtype(call: HeadCall) -> torch.dtype:
@@ -123,7 +126,7 @@ def _stream_shapes(*args: Any) -> tuple[Tensor, ...]:
 def _scale(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Multiply and round in one pass. A tracing compiler cannot follow `out`, but fuses the two itself."""
     factor = factor.reshape(1)  # with no dimension, CUDA would round it to the gradient's dtype
-    if type(grad) is not Tensor or torch.is_grad_enabled():
+    if type(grad) is not Tensor:
         return (grad * factor).to(dtype)
     last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
     if last_use and grad.is_cpu and grad.dtype == dtype and factor == 1:
@@ -139,6 +142,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative("fused_policy_loss")
     wanted = ctx.needs_input_grad
     grads = [
         _scale(grad, grad_loss, dtype) if want and grad_loss is not None else None

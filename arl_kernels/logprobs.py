@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arl_kernels.arguments import HEAD_SCHEMA, HEAD_TENSORS, HeadCall, head_call
-from arl_kernels.ops import define, fake_gradients, wanted_gradients
+from arl_kernels.ops import define, fake_gradients, refuse_second_derivative, wanted_gradients
 from arl_kernels.records import Head, RowStats
 from arl_kernels.schedule import NUM_STATS, Schedule, scored_rows
 
@@ -39,7 +39,7 @@ def linear_logprobs(
         weight: [V, H]. With `group`, this rank's shard; shards are equal and in rank order.
         labels: [...], already shifted. A position with label -100 costs no work, returns 0 and gets no gradient.
         mask: [...]. A false position is treated like label -100.
-        temperature: A number, or a tensor that broadcasts to `labels`.
+        temperature: At least 1e-6: a number, or a tensor that broadcasts to `labels`.
         bias: [V], sharded like `weight`.
         softcap: Makes cap(u) = softcap * tanh(u / softcap).
         vocab_size: The number of real ids over all shards. Later rows of `weight` are padding.
@@ -132,6 +132,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _differentiate(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, *_: Any) -> tuple[Any, ...]:
+    refuse_second_derivative("linear_logprobs")
     saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
     grads = _backward(*saved[:HEAD_TENSORS], *ctx.options, *saved[HEAD_TENSORS:], grad_logprobs, grad_entropy, wanted)
     results = [grad.to(leaf.dtype) if want else None for grad, leaf, want in zip(grads, saved, wanted, strict=False)]

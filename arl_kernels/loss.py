@@ -8,7 +8,7 @@ from arl_kernels import backends
 from arl_kernels.arguments import check_backend, check_tensors
 from arl_kernels.config import LossConfig, LossStats
 from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, LossPlan, loss_call, loss_stats, per_token
-from arl_kernels.ops import define
+from arl_kernels.ops import define, refuse_second_derivative
 
 
 def policy_loss(
@@ -37,7 +37,8 @@ def policy_loss(
         entropy: [A], needed with `config.entropy_coef`.
         num_tokens: The tokens of the whole minibatch, over all micro-batches and ranks, whose losses then add.
             By default, this call's own count.
-        num_sequences: The same, for turns that are not empty.
+        num_sequences: The same, for turns that are not empty. `token-mean` needs the first count, and the other
+            aggregations need this one. Passing both is always right.
         backend: "auto", "triton", "cpu" or "torch". A named backend that cannot run raises.
     """
     check_backend(backend)
@@ -75,6 +76,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> 
 
 
 def _differentiate(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative("policy_loss")
     wanted = ctx.needs_input_grad
     grads = [grad * grad_loss if want else None for grad, want in zip(ctx.saved_tensors, wanted, strict=False)]
     return *grads, *[None] * (len(wanted) - 2)

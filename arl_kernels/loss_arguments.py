@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from arl_kernels.arguments import check_tensors
+from arl_kernels.arguments import check_tensors, filled
 from arl_kernels.config import LossConfig, LossStats
 from arl_kernels.records import Terms, Tokens
 
@@ -26,12 +26,12 @@ class LossCall(NamedTuple):
     objective: str
     aggregation: str
     kl_estimator: str
-    numbers: list[float]  # the rest of Terms
+    numbers: Tensor  # the rest of Terms, as float64 on the host. As plain numbers, a schedule would recompile
 
 
 LOSS_SCHEMA = (
     "Tensor? old_logprobs, Tensor advantages, Tensor? ref_logprobs, Tensor? rollout_logprobs, Tensor cu_seqlens, "
-    "Tensor? num_tokens, Tensor? num_sequences, str objective, str aggregation, str kl_estimator, float[] numbers"
+    "Tensor? num_tokens, Tensor? num_sequences, str objective, str aggregation, str kl_estimator, Tensor numbers"
 )
 
 
@@ -56,6 +56,7 @@ def loss_call(
         raise ValueError(
             f"cu_seqlens is {cu_seqlens.dtype} {tuple(cu_seqlens.shape)}, but must be int32 or int64 [segments + 1]."
         )
+    _check_counts(config.aggregation, num_tokens, num_sequences)
     numbers = (
         *(config.norm_length, 1 - config.clip_low, 1 + config.clip_high, config.dual_clip),
         *(config.tau_pos, config.tau_neg, config.seq_mask_delta, config.tis_cap, config.kl_coef, config.entropy_coef),
@@ -66,12 +67,12 @@ def loss_call(
         per_token(like, "ref_logprobs", ref_logprobs, "kl_coef").detach() if config.kl_coef else None,
         per_token(like, "rollout_logprobs", rollout_logprobs, "tis_cap").detach() if config.tis_cap else None,
         cu_seqlens,
-        _count(num_tokens),
-        _count(num_sequences),
+        _count("num_tokens", num_tokens),
+        _count("num_sequences", num_sequences),
         config.objective,
         config.aggregation,
         config.kl_estimator,
-        [math.inf if number is None else float(number) for number in numbers],
+        _on_host([math.inf if number is None else number for number in numbers]),
     )
 
 
@@ -86,35 +87,61 @@ def per_token(like: tuple[str, Tensor], name: str, values: Tensor | None, needed
     return values.float()
 
 
-def _count(count: float | Tensor | None) -> Tensor | None:
-    if count is None or isinstance(count, Tensor):
-        return count if count is None else count.detach()
-    return torch.full((), count, dtype=torch.float64, device="cpu")
+def _check_counts(aggregation: str, num_tokens: object, num_sequences: object) -> None:
+    given = {"num_tokens": num_tokens is not None, "num_sequences": num_sequences is not None}
+    used, unused = "num_sequences", "num_tokens"
+    if aggregation == "token-mean":
+        used, unused = unused, used
+    if given[unused] and not given[used]:
+        raise ValueError(f"{unused} is given, but {aggregation} divides by {used}. Pass the whole minibatch's {used}.")
+
+
+def _count(name: str, count: float | Tensor | None) -> Tensor | None:
+    if count is None:
+        return None
+    if not isinstance(count, Tensor):
+        return _on_host([count])
+    if count.numel() != 1:
+        raise ValueError(f"{name} is {tuple(count.shape)}, but must be one number: the whole minibatch's count.")
+    return count.detach()
+
+
+def _on_host(numbers: list[float]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.stack([filled((), number, torch.float64, "cpu") for number in numbers])
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
 
 class LossPlan:
     """A call's segments and denominators, checked on the host."""
 
-    def __init__(self, call: LossCall) -> None:
-        self.call = call
-        self.terms = Terms(call.objective, call.aggregation, call.kl_estimator, *call.numbers)
+    def __init__(self, call: LossCall, rows: Tensor | None = None) -> None:
+        """With `rows`, which rise, only those tokens count. `bounds` and `tokens` then leave the others out."""
+        self._call = call
+        self._rows = None if rows is None else rows.to(call.advantages.device)
+        self.terms = Terms(call.objective, call.aggregation, call.kl_estimator, *call.numbers.tolist())
         self.bounds = call.cu_seqlens.to("cpu", torch.int64).contiguous()
-        lengths, tokens = self.bounds.diff(), len(call.advantages)
-        if self.bounds[0] != 0 or self.bounds[-1] != tokens or (lengths < 0).any():
+        tokens = len(call.advantages)
+        if self.bounds[0] != 0 or self.bounds[-1] != tokens or (self.bounds.diff() < 0).any():
             raise ValueError(
                 f"cu_seqlens runs from {int(self.bounds[0])} to {int(self.bounds[-1])}, but must go from 0 to the "
                 f"{tokens} tokens without falling. It holds offsets, not lengths."
             )
-        self.num_tokens = _denominator("num_tokens", call.num_tokens, tokens)
-        num_sequences = _denominator("num_sequences", call.num_sequences, int((lengths > 0).sum()))
+        if rows is not None:
+            self.bounds = torch.searchsorted(rows, self.bounds)
+        self.num_tokens = _denominator("num_tokens", call.num_tokens, int(self.bounds[-1]))
+        num_sequences = _denominator("num_sequences", call.num_sequences, int((self.bounds.diff() > 0).sum()))
         self.scale = 1 / (self.num_tokens if call.aggregation == "token-mean" else num_sequences)
         if call.aggregation == "seq-mean-token-const":
             self.scale /= self.terms.norm_length
 
     def tokens(self, logprobs: Tensor, entropy: Tensor | None) -> Tokens:
-        call = self.call
-        inputs = logprobs, call.old_logprobs, call.advantages, call.ref_logprobs, call.rollout_logprobs, entropy
-        return Tokens._make(None if values is None else values.contiguous() for values in inputs)
+        """The two arguments hold only the tokens that count."""
+        call = self._call
+        given = [call.old_logprobs, call.advantages, call.ref_logprobs, call.rollout_logprobs]
+        if self._rows is not None:
+            given = [None if values is None else values[self._rows] for values in given]
+        return Tokens._make(None if values is None else values.contiguous() for values in (logprobs, *given, entropy))
 
     def finish(self, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss and the statistics, from the sums over all segments."""
@@ -124,8 +151,11 @@ class LossPlan:
 
 def _denominator(name: str, given: Tensor | None, own: int) -> float:
     count = own if given is None else float(given)
-    if not 0 <= count < math.inf or (own and not count):
-        raise ValueError(f"{name} is {count:g}, but this call alone has {own}. Pass the whole minibatch's count.")
+    if not own <= count < math.inf:
+        raise ValueError(
+            f"{name} is {count:g}, but this call alone has {own}. Pass the whole minibatch's count, over all "
+            "micro-batches and ranks. Where ranks average their gradients, multiply the loss by their number."
+        )
     return count or 1
 
 

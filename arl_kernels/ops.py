@@ -23,6 +23,12 @@ def define(name: str, schema: str) -> Callable[[Callable[..., Any]], CustomOpDef
     return register
 
 
+def refuse_second_derivative(name: str) -> None:
+    """For a backward pass, in which autograd is on only under create_graph. Our gradients are constants to it."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{name} has no second derivative, so it cannot be differentiated with create_graph=True.")
+
+
 def wanted_gradients(call: HeadCall) -> list[bool]:
     """Whether autograd may ask for the gradients of hidden, weight and bias."""
     leaves = call.hidden, call.weight, call.bias

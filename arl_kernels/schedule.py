@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from arl_kernels import backends, backward, forward
-from arl_kernels.arguments import IGNORED, HeadCall
+from arl_kernels.arguments import IGNORED, LOWEST_TEMPERATURE, TEMPERATURE_RULE, HeadCall
 from arl_kernels.backward import Gradients
 from arl_kernels.records import Chunk, Head, RowStats
 
@@ -28,8 +28,8 @@ def scored_rows(call: HeadCall) -> Tensor:
             f"{call.vocab_size} ids. Use {IGNORED} for a position that should not be scored."
         )
     inv_temperature = call.inv_temperature.cpu()[rows]
-    if not ((inv_temperature > 0) & inv_temperature.isfinite()).all():
-        raise ValueError("temperature must be finite and above 0 at every scored position.")
+    if not ((inv_temperature > 0) & (inv_temperature <= 1 / LOWEST_TEMPERATURE)).all():
+        raise ValueError(f"At every scored position, temperature {TEMPERATURE_RULE}")
     return rows
 
 

@@ -3,8 +3,7 @@
 import importlib.metadata
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -24,16 +23,3 @@ def require_parameters(function: Callable[..., Any], names: str, *, exactly: boo
             f"{function.__module__}.{function.__qualname__} takes ({', '.join(found)}), but this adapter was written "
             f"for ({', '.join(wanted)}). Install the host's version that docs/kernels.md names."
         )
-
-
-@contextmanager
-def replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow one of an instance's methods for a while."""
-    own = vars(instance)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arl_kernels.adapters._host import replaced
+from arl_kernels.adapters._patches import replaced
 
 _MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _KNOWN = {*_MULTIPLIERS, "logits_scaling", "final_logit_softcapping"}
@@ -28,6 +28,15 @@ def head_options(config: Any) -> dict[str, Any]:
     divisor = getattr(config, "logits_scaling", None) or 1.0
     scale = scale * divisor if config.model_type == "hyperclovax" else scale / divisor
     return {"logit_scale": scale, "softcap": getattr(config, "final_logit_softcapping", None)}
+
+
+def active_head(layer: Any) -> Any:
+    """The layer that computes the logits. PEFT's modules_to_save wraps the original, and a copy for each adapter."""
+    copies = getattr(layer, "modules_to_save", None)
+    if copies is None:
+        return layer
+    active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in copies]
+    return copies[active[0]] if active else layer.original_module
 
 
 def as_head(layer: Any, forward: Callable[[Tensor], Any]) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 from arl_kernels import linear_logprobs
 from arl_kernels.adapters._fsdp import require_float32, whole_weight
 from arl_kernels.adapters._host import require_parameters
-from arl_kernels.adapters._transformers import as_head, head_options
+from arl_kernels.adapters._transformers import active_head, as_head, head_options
 from arl_kernels.arguments import IGNORED
 
 _stock_prepare = FSDPEngineWithLMHead.prepare_model_inputs
@@ -44,7 +44,7 @@ def _text_model_forward(
     **inputs: Any,
 ) -> Any:
     """One level above verl's head, where the model's bias, scale and cap are still in reach."""
-    options, layer = head_options(self.config), self.lm_head
+    options, layer = head_options(self.config), active_head(self.lm_head)
     backbone = {name: inputs[name] for name in _BACKBONE_INPUTS.split() if name in inputs}
     outputs = dense_common.forward_base_model(self, input_ids, attention_mask, position_ids, **backbone)
     targets = (input_ids if labels is None else labels).roll(-1, -1) if shift_labels is None else shift_labels

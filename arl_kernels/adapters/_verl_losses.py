@@ -12,7 +12,7 @@ from arl_kernels.config import Aggregation, Objective
 
 _AGGREGATIONS: dict[str, Aggregation] = {
     "token-mean": "token-mean",
-    "token-sum": "token-mean",  # over a count of 1
+    "token-sum": "token-mean",  # and then multiplied by the count
     "seq-mean-token-mean": "seq-mean-token-mean",
     "seq-mean-token-sum": "seq-mean-token-sum",
     "seq-mean-token-sum-norm": "seq-mean-token-const",
@@ -43,8 +43,12 @@ def _loss(
         raise ValueError(f"loss_agg_mode is {mode!r}, but must be one of {', '.join(_AGGREGATIONS)}.")
     batch = config.global_batch_info
     replicas = batch.get("dp_size", 1)
-    num_tokens = 1 if mode == "token-sum" else batch.get("batch_num_tokens")
-    if replicas > 1 and (num_tokens if mode.startswith("token") else batch.get("global_batch_size")) is None:
+    counts: dict[str, Any] = {}
+    if mode == "token-mean":
+        counts["num_tokens"] = batch.get("batch_num_tokens")
+    elif mode != "token-sum":
+        counts["num_sequences"] = batch.get("global_batch_size")
+    if replicas > 1 and any(count is None for count in counts.values()):
         raise ValueError(f"{mode} over {replicas} ranks needs the whole batch's counts in config.global_batch_info.")
     settings = LossConfig(
         objective=objective,
@@ -59,9 +63,9 @@ def _loss(
     if rollout_is_weights is not None:  # never negative, so they scale each term through its advantage
         advantages = advantages * rollout_is_weights
     cu_seqlens, new, old, gains = pack_actions(response_mask, log_prob, old_log_prob, advantages, segments="rows")
-    loss, stats = policy_loss(
-        new, old, gains, cu_seqlens, settings, num_tokens=num_tokens, num_sequences=batch.get("global_batch_size")
-    )
+    loss, stats = policy_loss(new, old, gains, cu_seqlens, settings, **counts)
+    if mode == "token-sum":
+        loss = loss * len(new)
 
     drift, count = new.detach() - old, max(1, len(new))
     dual = int(((gains < 0) & (drift.exp() > settings.dual_clip)).sum()) if settings.dual_clip else 0

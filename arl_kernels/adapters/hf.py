@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from arl_kernels import linear_logprobs
 from arl_kernels.adapters._fsdp import require_float32
 from arl_kernels.adapters._host import require_version
-from arl_kernels.adapters._transformers import as_head, head_options
+from arl_kernels.adapters._patches import changed_output
+from arl_kernels.adapters._transformers import active_head, as_head, head_options
 
 __all__ = ["logprobs"]
 
@@ -38,7 +39,7 @@ def logprobs(
     require_version("transformers", (5, 0), (6,))
     wrappers = _path_to_language_model(model)
     inner = wrappers[-1]
-    layer, options = inner.get_output_embeddings(), head_options(inner.config)
+    layer, options = active_head(inner.get_output_embeddings()), head_options(inner.config)
     scored = _scored_positions(input_ids, attention_mask, mask)
     state: dict[str, Any] = {}
 
@@ -58,13 +59,13 @@ def logprobs(
         )
         return tuple(result for result in results if result is not None)
 
-    def hand_the_model_a_probe(_module: Any, _inputs: Any, results: tuple[Tensor, ...]) -> Tensor:
+    def hand_the_model_a_probe(results: tuple[Tensor, ...]) -> Tensor:
         require_float32(results[0])
         state["results"] = results
-        state["probe"] = torch.linspace(-40, 40, layer.out_features, device=results[0].device)
+        state["probe"] = torch.linspace(-40, 40, layer.out_features, dtype=torch.float32, device=results[0].device)
         return state["probe"].clone()[None, None]
 
-    def return_the_results(_module: Any, _inputs: Any, output: Any) -> tuple[Tensor, ...]:
+    def return_the_results(output: Any) -> tuple[Tensor, ...]:
         if "results" not in state:
             raise TypeError(f"{type(inner).__name__} does not call its output layer, so its logits cannot be replaced.")
         if "probe" in state:
@@ -73,9 +74,9 @@ def logprobs(
 
     with ExitStack() as stack:
         stack.enter_context(as_head(layer, score))
-        stack.enter_context(layer.register_forward_hook(hand_the_model_a_probe))
+        stack.enter_context(changed_output(layer, hand_the_model_a_probe))
         for wrapper in wrappers:  # FSDP and DDP hang their backward hooks on what each module returns
-            stack.enter_context(wrapper.register_forward_hook(return_the_results, prepend=True))
+            stack.enter_context(changed_output(wrapper, return_the_results, first=True))
         results = model(input_ids=input_ids, attention_mask=attention_mask, **model_inputs | {"use_cache": False})
     require_float32(results[0])
     return results[0], results[1] if entropy else None

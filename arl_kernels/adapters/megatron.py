@@ -7,7 +7,8 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from arl_kernels import linear_logprobs
-from arl_kernels.adapters._host import replaced, require_parameters, require_version
+from arl_kernels.adapters._host import require_parameters, require_version
+from arl_kernels.adapters._patches import replaced
 
 __all__ = ["logprobs"]
 

@@ -48,18 +48,23 @@ def _objective(x: Tensor, log_ratio: Tensor, advantages: Tensor, terms: Terms) -
         return -advantages * x, -advantages, never, never
     bounded = log_ratio.clamp(max=10) if terms.objective == "gspo" else log_ratio.clamp(-20, 20)
     ratio = bounded.exp()
-    ratio_slope = ratio.masked_fill(bounded != log_ratio, 0)
+    ratio_slope = torch.where(bounded == log_ratio, ratio, bounded * 0)  # a NaN stays one
     if terms.objective == "sapo":
-        tau = torch.where(advantages > 0, terms.tau_pos, terms.tau_neg)
+        tau = _by_sign(advantages, terms.tau_pos, terms.tau_neg)
         gate, complement = torch.sigmoid(tau * (ratio - 1)), torch.sigmoid(tau * (1 - ratio))
         return -advantages * 4 / tau * gate, -advantages * 4 * gate * complement * ratio_slope, never, never
     if terms.objective == "cispo":
         slope = -advantages * ratio.clamp(terms.low, terms.high)
         return slope * x, slope, ratio < terms.low, ratio > terms.high
-    ceiling = torch.where(advantages > 0, terms.high, terms.dual_clip)
+    ceiling = _by_sign(advantages, terms.high, terms.dual_clip)
     low, high = (advantages < 0) & (ratio < terms.low), (advantages != 0) & (ratio > ceiling)
     held = torch.where(low, terms.low, torch.where(high, ceiling, ratio))
     return -advantages * held, -advantages * ratio_slope.masked_fill(low | high, 0), low, high
+
+
+def _by_sign(advantages: Tensor, positive: float, otherwise: float) -> Tensor:
+    """In float32. Given two numbers, torch.where would round them to torch's default dtype."""
+    return torch.full_like(advantages, otherwise).masked_fill_(advantages > 0, positive)
 
 
 def _kl(gap: Tensor, estimator: str) -> tuple[Tensor, Tensor]:

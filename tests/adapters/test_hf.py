@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,6 +47,31 @@ def test_lora():
     got, entropy = hf.logprobs(model, ids)
     assert entropy is None
     assert_gradients_match(got.sum(), own_scores(model, ids)[0].sum(), trained(model), 1e-4)
+
+
+def test_a_head_that_peft_saves_whole():
+    settings = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    model, ids = get_peft_model(tiny_model(tie_word_embeddings=False), settings), torch.randint(200, (2, 9))
+    model.get_output_embeddings().modules_to_save["default"].weight.data *= 2
+    assert_gradients_match(hf.logprobs(model, ids)[0].sum(), own_scores(model, ids)[0].sum(), trained(model), 1e-4)
+    with model.disable_adapter():
+        assert_close(hf.logprobs(model, ids)[0].double(), own_scores(model, ids)[0], atol=2e-5, rtol=0)
+
+
+def test_threads_that_share_a_model_each_get_their_own_result():
+    model, batches = tiny_model().eval().requires_grad_(False), torch.randint(200, (3, 2, 9))
+    want = [own_scores(model, ids)[0] for ids in batches]
+    together = Barrier(3, timeout=60)
+
+    def meet(*_):
+        together.wait()
+
+    with model.model.norm.register_forward_hook(meet), ThreadPoolExecutor(3) as threads:
+        scored = [threads.submit(hf.logprobs, model, ids) for ids in batches[:2]]
+        plain = threads.submit(own_scores, model, batches[2])
+        got = [one.result()[0].double() for one in (*scored, plain)]
+    assert_close(got, want, atol=2e-5, rtol=0)
+    assert "forward" not in vars(model.lm_head)
 
 
 def test_refuses_what_it_cannot_reproduce():

@@ -23,7 +23,7 @@ LOSS = {"old_logprobs": None, "advantages": torch.ones(3), "cu_seqlens": torch.t
         ({"weight": torch.zeros(9, 4).bfloat16()}, "weight is torch.bfloat16"),
         ({"bias": torch.zeros(4)}, r"bias is \(4,\)"),
         ({"temperature": 0.0}, "temperature is 0.0"),
-        ({"temperature": torch.tensor([1.0, 0.0, 1.0])}, "temperature must be finite and above 0"),
+        ({"temperature": torch.tensor([1.0, 0.0, 1.0])}, "temperature must be finite and at least"),
         ({"temperature": torch.ones(2)}, "does not broadcast"),
         ({"softcap": 0.0}, "softcap is 0.0"),
         ({"vocab_size": 10}, "vocab_size is 10"),

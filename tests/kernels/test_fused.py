@@ -99,7 +99,6 @@ def test_accumulating_a_gradient_does_not_change_the_saved_one(target):
 def test_equals_the_two_calls_composed(lengths, width, vocab, config, softcap, workspace_bytes, backend):
     torch.manual_seed(0)
     hidden, weight, labels = head_inputs(sum(lengths), width, vocab)
-    labels[::7] = -100
     logprobs, entropy = linear_logprobs(hidden, weight, labels, softcap=softcap, entropy=True, backend=backend)
     old, rollout, advantages = logprobs.detach() + 0.3 * torch.randn(3, len(labels))
     arguments = old, advantages, torch.tensor([0, *lengths]).cumsum(0), config

@@ -25,4 +25,5 @@ class Dragon(gymnasium.Env):
 
     def look(self):
         mood = self.needs[0] if self.needs else "happy"
-        return f"The dragon is {mood}.", {"actions": list(CARE.values()), "state": self.needs}
+        # The instructions are the whole task. Without the key, the first observation would stay in every prompt.
+        return f"The dragon is {mood}.", {"task": "", "actions": list(CARE.values()), "state": self.needs}

@@ -4,13 +4,12 @@ Finished runs are kept, so the same command resumes.
 """
 
 import argparse
-import contextlib
 import statistics
 from pathlib import Path
 
 from arl_trainer.config.files import load_config
-from arl_trainer.launch import train
 from arl_trainer.runs.folder import RunFolder
+from benchmarks.stability.methods import method, train_quietly
 from benchmarks.stability.start import CONFIG, starting_policy
 from benchmarks.stability.summary import plot, table
 
@@ -35,10 +34,9 @@ def main(given):
     def run(setting, preset, seed, rate, flags=()):
         folder = given.folder / setting / f"{preset}-lr{rate:g}-seed{seed}"
         flags = [*flags, "--model.name", str(model), "--run.dir", str(folder), "--run.steps", given.steps]
-        flags += ["--algorithm.preset", preset, "--run.seed", str(seed), "--learner.lr", str(rate)]
-        if not (folder / "model").exists() or len(RunFolder(folder).metrics()) <= int(given.steps):
-            with contextlib.redirect_stdout(None):
-                train(load_config(CONFIG, flags))
+        flags += [*method(preset).split(), "--run.seed", str(seed), "--learner.lr", str(rate)]
+        if len(RunFolder(folder).metrics()) <= int(given.steps):
+            train_quietly(flags)
         history = RunFolder(folder).metrics()
         print(f"{folder}: test success {history[-1]['eval/success']:.0%}", flush=True)
         return history

@@ -1,32 +1,30 @@
 """Makes healthy runs, and runs that collapse in different ways, for the guard:
 `python -m benchmarks.stability.collapses SEED`. Any `arl train` flags may follow."""
 
-import contextlib
 from argparse import ArgumentParser
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 
-from arl_trainer.config.files import load_config
-from arl_trainer.launch import train
 from arl_trainer.rollout.engines.builtin import BuiltinEngine
-from benchmarks.stability.start import CONFIG, starting_policy
+from benchmarks.stability.methods import method, train_quietly
+from benchmarks.stability.start import starting_policy
 
 NO_ANCHOR = "--algorithm.kl_coef 0 --algorithm.entropy_coef 0"
+GRPO = method("grpo")
 WAYS = {
-    "rising_rate": "--algorithm.preset grpo --learner.lr 2e-2 --learner.warmup_steps 100",
-    "stale_batches": f"--algorithm.preset cispo {NO_ANCHOR} --algorithm.epochs 5 "
-    "--learner.lr 4e-3 --learner.warmup_steps 40",
-    "entropy_bonus": "--algorithm.preset grpo --algorithm.entropy_coef 0.15 --algorithm.kl_coef 0.25 "
+    "rising_rate": f"{GRPO} --learner.lr 2e-2 --learner.warmup_steps 100",
+    "stale_batches": f"{method('cispo')} {NO_ANCHOR} --algorithm.epochs 5 --learner.lr 4e-3 --learner.warmup_steps 40",
+    "entropy_bonus": f"{GRPO} --algorithm.entropy_coef 0.15 --algorithm.kl_coef 0.25 "
     "--algorithm.kl_decay_steps 30 --learner.lr 7e-4",
-    "template": f"--algorithm.preset grpo {NO_ANCHOR} --algorithm.objective pg "
+    "template": f"{GRPO} {NO_ANCHOR} --algorithm.objective pg --algorithm.dual_clip none "
     "--learner.lr 4e-3 --learner.warmup_steps 30",
-    "hacked_reward": f"--algorithm.preset grpo --learner.lr 1e-3 --reward.source {__file__}:paid_for_a_phrase",
-    "drifting_engine": "--algorithm.preset grpo --learner.lr 1e-3",
+    "hacked_reward": f"{GRPO} --learner.lr 1e-3 --reward.source {__file__}:paid_for_a_phrase",
+    "drifting_engine": f"{GRPO} --learner.lr 1e-3",
 }
 CALM = {  # at a rate that most presets stand
-    preset: f"--algorithm.preset {preset} --learner.lr 1e-3"
+    preset: f"{method(preset)} --learner.lr 1e-3"
     for preset in ("grpo", "cispo-masked", "gspo", "sampo", "rloo", "gigpo", "dapo")
 }
 
@@ -51,8 +49,8 @@ def run(way, seed, folder, *more):
     flags = [*(WAYS | CALM)[way].split(), "--model.name", str(starting_policy(folder)), "--run.seed", str(seed)]
     flags += ["--run.dir", str(folder / ("collapses" if way in WAYS else "calm") / f"{way}-seed{seed}"), *more]
     load = drifting(BuiltinEngine.load_weights) if way == "drifting_engine" else BuiltinEngine.load_weights
-    with patch.object(BuiltinEngine, "load_weights", load), contextlib.redirect_stdout(None):
-        return train(load_config(CONFIG, flags))
+    with patch.object(BuiltinEngine, "load_weights", load):
+        return train_quietly(flags)
 
 
 if __name__ == "__main__":

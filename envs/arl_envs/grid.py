@@ -96,7 +96,8 @@ class GridWorld(gymnasium.Env[str, str]):
         return "" if self._max_moves is None else f"\nMoves left: {self._max_moves - self._moves_made}"
 
     def _info(self) -> dict[str, Any]:
-        return {"state": self._board() + self._budget(), "actions": list(MOVES)}
+        # Each observation shows the whole task, so no earlier one needs to stay in the prompt.
+        return {"task": "", "state": self._board() + self._budget(), "actions": list(MOVES)}
 
     def _set_up(self, seed: int | None, source: random.Random) -> None:
         if not any(self._draw(source) for _ in range(ATTEMPTS)):

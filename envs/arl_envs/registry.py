@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 
 from arl_envs.errors import SetupError
-from arl_envs.splits import SPLITS, ReservedSeeds
+from arl_envs.splits import SPLITS, WHOLE, ReservedSeeds
 
 BUILTIN = {
     "frozenlake": "arl_envs.frozenlake:FrozenLake",
@@ -51,8 +51,9 @@ def make(
             raise SetupError(f"Environment {name!r} takes no data, but was given {os.fspath(data)!r}. Leave data out.")
         options["data"] = data
     if "split" in parameters:
-        options["split"] = split
-    elif split not in SPLITS:
+        divides_it_itself = split == WHOLE and not getattr(factory, "takes_whole_data", False)
+        options["split"] = "test" if divides_it_itself else split
+    elif split not in (*SPLITS, WHOLE):
         raise SetupError(f"Environment {name!r} has no split {split!r}. {_hint(split, SPLITS)}")
     try:
         signature.bind(**options)

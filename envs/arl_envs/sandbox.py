@@ -15,8 +15,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from arl_envs import syscalls
 from arl_envs.errors import SetupError, require
+from arl_envs.usage import Meter
 
 PYTHON_FOLDERS = (sys.base_prefix, sys.prefix)
 WORKDIR = "/testbed"
@@ -24,6 +27,7 @@ _NOBODY = 65534
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 _START_SECONDS = 60
+_STACK_BYTES = 8 << 20  # each thread takes this much address space
 # The dot tells a sandbox that never started from a command that failed. An earlier command may have locked the folder.
 _ENTER = '{ [ -x "$0" ] || chmod u+rwx "$0"; } && cd "$0" && printf . && exec "$@"'
 _OPT_OUT = 'To run the model\'s code unprotected, with your files and network, set the option sandbox = "none".'
@@ -36,8 +40,9 @@ class SandboxError(RuntimeError):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
     seconds: float = 10  # of wall time
-    memory: int = 2**30  # bytes of address space for each process
-    disk: int = 2**26  # bytes in any one file, and in all of /tmp
+    memory: int = 2**30  # bytes that all its processes hold together, and of address space for each
+    disk: int = 2**26  # bytes in any one file, in all of /tmp, and in the working folder
+    checked_out: int = 0  # further bytes that the working folder may hold, for the files that it starts with
     output: int = 2**16  # bytes kept of each stream, half from each end
     processes: int = 64  # threads included
 
@@ -48,10 +53,14 @@ class Result:
     stderr: str
     status: int  # as a shell gives it: 128 + N after signal N
     timed_out: bool
+    exceeded: Literal["memory", "disk"] | None = None  # the limit for which it was stopped
 
 
 class Sandbox:
-    """Each command starts afresh, sees the system's programs and the `readable` paths, and leaves no process."""
+    """Each command starts afresh, sees the system's programs and the `readable` paths, and leaves no process.
+
+    Where a `hidden` path lies within those, it looks empty.
+    """
 
     def __init__(
         self,
@@ -59,12 +68,15 @@ class Sandbox:
         limits: Limits | None = None,
         *,
         readable: Iterable[str | Path] = PYTHON_FOLDERS,
+        hidden: Iterable[str | Path] = (),
         variables: Mapping[str, str] | None = None,
     ) -> None:
         require(kind in ("bubblewrap", "none"), "sandbox", kind, "bubblewrap or none")
         self.limits, self._isolated = limits or Limits(), kind == "bubblewrap"
         self._readable = sorted({Path(path).absolute() for path in readable})
+        self._hidden = _showing_through(hidden, self._readable)
         self._variables = {"PATH": _PATH, "LANG": "C.UTF-8", "PYTHONHASHSEED": "0"}
+        self._variables["MALLOC_ARENA_MAX"] = "1"  # or each thread would reserve 64 MiB of address space
         self._variables |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", **(variables or {})}
         if not all(shutil.which(program, path=_PATH) for program in ("prlimit", "setpriv")):
             raise SetupError("Running a model's code needs Linux with prlimit and setpriv. Install util-linux.")
@@ -88,8 +100,14 @@ class Sandbox:
                 source = stack.enter_context(open(written.name, "rb"))
             process = self.start(command, stdin=source.fileno(), folder=folder)
             stack.callback(stop, process)
-            stdout, stderr, timed_out = _collect(process, self.limits)
+            meter = Meter(process.pid, self.limits.memory, folder, self.limits.disk + self.limits.checked_out)
+            stdout, stderr, timed_out = _collect(process, self.limits, meter)
+            exceeded = meter.last_look()
         status = process.returncode
+        if exceeded:
+            limit = getattr(self.limits, exceeded)
+            stderr += f"\nThe program was stopped, since it took more than {limit / 2**20:g} MiB of {exceeded}.\n"
+            return Result(stdout, stderr, 128 + signal.SIGKILL, timed_out, exceeded)
         if status < 0 and self._isolated and not timed_out:
             raise SandboxError(f"The sandbox was killed from outside, by signal {-status}.")
         return Result(stdout, stderr, status if status >= 0 else 128 - status, timed_out)
@@ -100,10 +118,12 @@ class Sandbox:
         """Start a process to talk to through its pipes. Time and output are the caller's to limit; end it by `stop`."""
         limits = self.limits
         prlimit = ["prlimit", f"--as={limits.memory}", f"--fsize={limits.disk}", "--core=0"]
+        prlimit.append(f"--stack={_STACK_BYTES}:")
         if self._isolated:
             # The kernel counts processes for each user namespace, so sandboxes do not share the allowance.
             inner = [*prlimit, f"--nproc={limits.processes}", "sh", "-c", _ENTER, WORKDIR if folder else "/tmp"]
-            process = self._start_isolated([*inner, *command], stdin, folder)
+            with syscalls.filter_file() as rules:
+                process = self._start_isolated([*inner, *command], stdin, folder, rules)
         else:
             # With no limit of its own, `timeout` passes the signal of this process's death to the whole group.
             outer = ["setpriv", "--pdeathsig", "TERM", "timeout", "0", *prlimit, "sh", "-c", _ENTER]
@@ -116,11 +136,14 @@ class Sandbox:
             raise SandboxError(f"The sandbox did not start: {cause or 'it gave no reason'}")
         return process
 
-    def _start_isolated(self, command: list[str], stdin: int, folder: Path | None) -> subprocess.Popen[bytes]:
+    def _start_isolated(
+        self, command: list[str], stdin: int, folder: Path | None, rules: int
+    ) -> subprocess.Popen[bytes]:
         bwrap = [self._bwrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"]
+        bwrap += ["--seccomp", str(rules)]
         bwrap += ["--hostname", "sandbox", "--cap-drop", "ALL", *self._mounts(folder), "--chdir", "/"]
         if not self._drops_root:
-            return self._spawn([*bwrap, "--", *command], stdin, "/tmp")
+            return self._spawn([*bwrap, "--", *command], stdin, "/tmp", (rules,))
         # The process limit does not bind root. So root sets up the mounts, which may lie in its private home, and
         # then becomes nobody. bubblewrap maps only one user, so it waits while this process maps both.
         if folder:
@@ -131,7 +154,7 @@ class Sandbox:
         bwrap += ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "--inh-caps=-all"]
         with open(info, "rb") as report, open(wait, "wb"):
             with open(info_end, "wb"), open(wait_end, "rb"):
-                process = self._spawn([*bwrap, *command], stdin, "/tmp", (info_end, wait_end))
+                process = self._spawn([*bwrap, *command], stdin, "/tmp", (info_end, wait_end, rules))
             try:
                 if text := report.read():  # if there is none, `start` reports why
                     for table in ("uid_map", "gid_map"):
@@ -148,11 +171,18 @@ class Sandbox:
             mounts += ["--perms", "1777", "--size", str(self.limits.disk), "--tmpfs", path]
         for path in _SYSTEM:
             mounts += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
-        for shown in self._readable:
-            mounts += ["--dir", str(shown.parent), "--ro-bind", str(shown), str(shown)]
+        for place in sorted({*self._readable, *self._hidden}):  # a folder comes before what is in it
+            if place not in self._hidden:
+                mounts += ["--dir", str(place.parent), "--ro-bind", str(place), str(place)]
+            elif place.is_dir():
+                mounts += ["--tmpfs", str(place)]
+            else:
+                mounts += ["--ro-bind", os.devnull, str(place)]
         if folder:
             mounts += ["--bind", str(folder), WORKDIR]
-        return [*mounts, "--remount-ro", "/dev", "--remount-ro", "/"]  # both are memory with no size limit
+        for place in (*filter(Path.is_dir, self._hidden), Path("/dev"), Path("/")):  # memory with no size limit
+            mounts += ["--remount-ro", str(place)]
+        return mounts
 
     def _spawn(self, command: list[str], stdin: int, home: str, keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
         started = _spawner(os.getpid()).submit(
@@ -167,6 +197,19 @@ class Sandbox:
             start_new_session=True,
         )
         return started.result()
+
+
+def _showing_through(hidden: Iterable[str | Path], readable: Sequence[Path]) -> set[Path]:
+    """Where the hidden paths would show in the sandbox. A folder within another one needs no cover of its own."""
+    shown = [*(Path(path) for path in _SYSTEM if not os.path.islink(path)), *readable]
+    places = {
+        root / real.relative_to(root.resolve())
+        for real in {Path(path).resolve() for path in hidden if os.path.exists(path)}
+        for root in shown
+        if root.resolve() in real.parents
+    }
+    mounted = sorted({*places, *shown})
+    return {place for place in places if [one for one in mounted if one in place.parents][-1] not in places}
 
 
 @functools.cache
@@ -203,7 +246,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _collect(process: subprocess.Popen[bytes], limits: Limits) -> tuple[str, str, bool]:
+def _collect(process: subprocess.Popen[bytes], limits: Limits, meter: Meter) -> tuple[str, str, bool]:
     assert process.stdout
     assert process.stderr
     kept = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
@@ -215,12 +258,12 @@ def _collect(process: subprocess.Popen[bytes], limits: Limits) -> tuple[str, str
         if process.returncode is None:
             exited = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
             timed_out = not exited and time.monotonic() > deadline
-            if exited or timed_out:
+            if exited or timed_out or meter.look():
                 _kill(process)
                 deadline = time.monotonic() + 2  # for the pipes to drain
         elif time.monotonic() > deadline:
             break
-        for pipe, _ in pipes.poll(50 if unfinished else 1):
+        for pipe, _ in pipes.poll(20 if unfinished else 1):
             if not (chunk := os.read(pipe, 2**16)):
                 pipes.unregister(pipe)
                 unfinished.remove(pipe)
@@ -245,6 +288,8 @@ def _fault(bwrap: str) -> str | None:
     """Why the sandbox cannot be used on this machine. Tried once in a process."""
     if not bwrap:
         return "The sandbox needs bubblewrap. Install it with `apt install bubblewrap`, or from conda-forge."
+    if not syscalls.is_supported():
+        return "The sandbox runs only on x86-64 and ARM64."
     sandbox = Sandbox("none", Limits(seconds=_START_SECONDS, processes=4), readable=())
     sandbox._isolated, sandbox._drops_root = True, os.geteuid() == 0 and _nobody_exists()
     try:

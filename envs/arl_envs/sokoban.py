@@ -9,7 +9,7 @@ from arl_envs.resources import data_path
 from arl_envs.sokoban_files import FILE_SPLITS, parse_level, read_levels
 from arl_envs.sokoban_layouts import LAYOUTS
 from arl_envs.sokoban_room import Position, Room
-from arl_envs.splits import SPLITS
+from arl_envs.splits import SPLITS, WHOLE
 
 _RULES = (
     "Push every box onto a target. You can move up, down, left or right, and you cannot pull. On the map, "
@@ -18,6 +18,8 @@ _RULES = (
 
 
 class Sokoban(GridWorld):
+    takes_whole_data = True
+
     def __init__(
         self,
         split: str = "train",
@@ -29,7 +31,7 @@ class Sokoban(GridWorld):
         max_moves: int | None = None,
         data: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(split, _RULES, moves_per_turn, max_moves, SPLITS if data is None else FILE_SPLITS)
+        super().__init__(split, _RULES, moves_per_turn, max_moves, SPLITS if data is None else (*FILE_SPLITS, WHOLE))
         require(reward in ("sparse", "shaped"), "reward", reward, "sparse or shaped")
         self._shaped = reward == "shaped"
         self._levels: tuple[str, ...] = ()

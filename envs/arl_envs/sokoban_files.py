@@ -9,7 +9,7 @@ from pathlib import Path
 from arl_envs.errors import SetupError
 from arl_envs.grid import Cell
 from arl_envs.sokoban_room import Position, Room
-from arl_envs.splits import split_of
+from arl_envs.splits import WHOLE, split_of
 
 FILE_SPLITS = ("train", "valid", "test")
 _UNKNOWN_MARK = re.compile(r"[^# @$.*+]")
@@ -24,11 +24,14 @@ def read_levels(path: Path, split: str) -> tuple[str, ...]:
         raise SetupError(f"{path} holds no .txt file of Sokoban levels. Set env.data to a Boxoban file or folder.")
     named = {name: [file for file in files if name in file.relative_to(path).parts[:-1]] for name in FILE_SPLITS}
     if any(named.values()):
+        split = "test" if split == WHOLE else split
         files = named[split] or (named["valid"] if split == "test" else [])  # the medium set has no test folder
         levels = [level for file in files for level in _read(file)]
         fix = f"Put some in a folder named {split}, or set env.data to one file or folder to have it divided."
     else:
-        levels = [level for file in files for level in _read(file) if split_of(level.translate(_FIXED_PARTS)) == split]
+        levels = [level for file in files for level in _read(file)]
+        if split != WHOLE:
+            levels = [level for level in levels if split_of(level.translate(_FIXED_PARTS)) == split]
         fix = (
             "Without folders named for the splits, a checksum gives about one level in five to test, the rest to train."
         )

@@ -8,6 +8,7 @@ import gymnasium
 from arl_envs.errors import SetupError
 
 SPLITS = ("train", "test")
+WHOLE = "whole"  # the split of data that is all for testing
 TEST_SHARE = 5  # one task in five
 
 
@@ -24,11 +25,11 @@ class ReservedSeeds(gymnasium.Wrapper[str, str, str, str]):
             raise SetupError(f"{type(env).__name__} must be a subclass of gymnasium.Env.")
         super().__init__(env)
         declared = getattr(env, "num_tasks", None)
-        total = 2**31 if declared is None else declared
-        if total < 2:
+        total = 2**31 if declared is None else min(declared, 2**62)
+        if total < 2 and split != WHOLE:
             raise SetupError(f"{type(env).__name__}.num_tasks is {total}, but training and testing need one task each.")
         border = total - max(1, total // TEST_SHARE)
-        self._seeds = range(border) if split == "train" else range(border, total)
+        self._seeds = {"train": range(border), "test": range(border, total), WHOLE: range(total)}[split]
         self.num_tasks = None if declared is None else len(self._seeds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:

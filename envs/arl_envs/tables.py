@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -18,12 +19,16 @@ from arl_envs.splits import TEST_SHARE
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _Records = Iterator[tuple[str, Iterable[tuple[str, Any]]]]  # a place, and its (column, value) pairs
 _SPACE = re.compile(r"\s*")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?|sum|summe|gesamt|合計|合计|总计", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+| ?%)?")
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     place: str  # the file and line, for messages
     cells: dict[str, Any]  # by lower-case column name, without the empty cells
+    delimiter: str | None = None  # of a CSV file
 
     def error(self, cause: str) -> SetupError:
         return SetupError(f"{self.place}: {cause}")
@@ -38,6 +43,16 @@ class Row:
         if type(value) not in (str, int, Decimal):
             raise self.error(f"{column} is {value!r:.60}, but must be text or a number.")
         return str(value)
+
+    def refuse_decimal_comma(self, column: str) -> None:
+        """A spreadsheet may write 2.5 as 2,5, which would be read as a list of two numbers."""
+        value = unicodedata.normalize("NFKC", self.text(column, "")).strip()
+        is_thousands = self.delimiter != ";" and _THOUSANDS.fullmatch(value)
+        if self.delimiter and _DECIMAL_COMMA.fullmatch(value) and not is_thousands:
+            raise self.error(
+                f"{column} is {value}, which may be one number or a list. Write a number with a decimal point and no "
+                "other marks, as in 1234.5, and a list with a space after each comma."
+            )
 
     def items(self, column: str) -> list[Any]:
         """A cell as a list, which a CSV file holds as JSON text. An empty cell is an empty list."""
@@ -56,9 +71,15 @@ def read_table(path: Path) -> list[Row]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise SetupError(f"{path} is in an unknown format. Save it as one of: {', '.join(SUFFIXES)}.")
-    reader = {".parquet": _parquet, ".csv": _csv, ".tsv": _csv}.get(suffix, _json)
+    delimiter = None
     try:
-        rows = [row for place, pairs in reader(path) if (row := _row(f"{path}, {place}", pairs)).cells]
+        if suffix in (".csv", ".tsv"):
+            text = _text(path)
+            delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+            records = _csv(path, text, delimiter)
+        else:
+            records = _parquet(path) if suffix == ".parquet" else _json(path)
+        rows = [row for place, pairs in records if (row := _row(f"{path}, {place}", pairs, delimiter)).cells]
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not rows:
@@ -84,14 +105,17 @@ def held_out(keys: Iterable[str], path: Path) -> set[str]:
     return set(ranked[: max(1, len(ranked) // TEST_SHARE)])
 
 
-def _row(place: str, pairs: Iterable[tuple[str, Any]]) -> Row:
-    row = Row(place, {})
+def _row(place: str, pairs: Iterable[tuple[str, Any]], delimiter: str | None) -> Row:
+    row = Row(place, {}, delimiter)
     for column, value in pairs:
         if value is None or value != value or (isinstance(value, str) and not value.strip()):  # pandas writes NaN
             continue
         if (name := column.strip().lower()) in row.cells:
             raise row.error(f"two columns are named {name}. Rename one.")
         row.cells[name] = value
+    label = next((value for value in row.cells.values() if isinstance(value, str) and not value.isdecimal()), "")
+    if _TOTAL.fullmatch(label.strip(" :：")):
+        raise row.error(f"it starts with {label!r}, so it looks like a spreadsheet's total. Remove the row.")
     return row
 
 
@@ -131,11 +155,9 @@ def _json(path: Path) -> _Records:
         raise SetupError(f"{path}, {where}: the JSON is not valid. {error}.") from None
 
 
-def _csv(path: Path) -> _Records:
-    text = _text(path)
+def _csv(path: Path, text: str, delimiter: str) -> _Records:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     line = 1
     try:

@@ -123,26 +123,25 @@ def test_code_cannot_read_the_answers(env, folder):
 
 
 def test_the_grader_is_in_the_sandbox(folder, monkeypatch):
-    """A stand-in for math-verify that says whether it sees a host file."""
+    """A stand-in for the comparison that says whether it sees a host file."""
     server = f"import os, sys\nfor _ in sys.stdin: os.write(1, b'%d' % os.path.exists('{folder}'))"
     monkeypatch.setattr(grader, "_SERVER", server)
     for kind, sees in (("bubblewrap", False), ("none", True)):
         stand_in = grader.Grader(kind)
-        assert stand_in.equal("1", "1") == sees
+        assert stand_in.equal("", "x", "y") == sees
         stand_in.release(stand_in)
 
 
-def test_a_grader_timeout_fails_the_episode_and_the_next_is_graded(env, monkeypatch):
+def test_an_answer_that_takes_too_long_loses_and_the_next_is_graded(env, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(grader, "CPU_SECONDS", 0.3)
-        with pytest.raises(TimeoutError, match="grader"):
-            env.step(r"\boxed{9^{9^{9}}}")
+        assert env.step(r"\boxed{9^{9^{9}}}")[1:3] == (0, True)
     env.reset(seed=0)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(env.step, r"\boxed{1/2}").result()[1] == 1
     env.reset(seed=0)
     assert env.step(r"\boxed{1/2}")[1] == 1
-    assert "math_verify" not in sys.modules
+    assert "latex2sympy2_extended" not in sys.modules
 
 
 def test_the_grader_ends_with_its_last_user(folder):
@@ -195,6 +194,25 @@ def test_min_level_chooses_among_training_problems_only(env, tmp_path):
     assert [problems(tmp_path, split, min_level=3) for split in ("train", "test")] == [["b", "c"], ["f"]]
     with pytest.raises(SetupError, match="Lower min_level"):
         make("math", tmp_path, min_level=6)
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize("cell", ["2,5", "0,125", "1.234,5", "-1,5E+03"])
+def test_a_decimal_comma_is_refused(tmp_path, delimiter, cell):
+    (tmp_path / "train.csv").write_text(f'problem{delimiter}answer\na{delimiter}"{cell}"\n')
+    with pytest.raises(SetupError, match=r"line 2: answer is .* one number or a list"):
+        make("math", tmp_path)
+
+
+def test_a_spreadsheets_cells_are_read_rightly(env, tmp_path):
+    (tmp_path / "train.csv").write_text('problem, answer, level\n"Add 1,000, and 5.", "１,００５", ３\nOther., 1, 1\n')
+    with make("math", tmp_path, min_level=3) as sheet:
+        assert (sheet.num_tasks, sheet.reset(seed=0)[0]) == (1, "Add 1,000, and 5.")
+        assert sheet.step(r"\boxed{1005}")[1] == 1
+    with (tmp_path / "train.csv").open("a") as file:
+        file.write("TOTAL:, 1006, 4\n")
+    with pytest.raises(SetupError, match=r"line 4: .* looks like a spreadsheet's total"):
+        make("math", tmp_path)
 
 
 def test_bad_data_and_options_are_refused(folder, tmp_path):

@@ -1,6 +1,7 @@
 """Each limit is checked as this user and, under root, as an ordinary one too. Every program here is bounded."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -22,13 +23,16 @@ from tests.support.cases import ROOT
 
 # The sandbox is imported first, since another user may not be able to read this Python.
 DRIVER = """
-import dataclasses, json, os, sys
+import dataclasses, json, os, pathlib, sys, tempfile
 from arl_envs.sandbox import Limits, Sandbox
 if (user := int(sys.argv[1])) != os.geteuid():
     os.setgroups([]), os.setgid(user), os.setuid(user)
 for line in sys.stdin:
     script, kind, limits = json.loads(line)
-    result = Sandbox(kind, Limits(**limits), readable=()).run(["bash", "-c", script])
+    folder = pathlib.Path(tempfile.mkdtemp()) if limits.pop("in_folder", False) else None
+    result = Sandbox(kind, Limits(**limits), readable=()).run(["bash", "-c", script], folder=folder)
+    if folder:
+        os.system(f"chmod -R u+rwx {folder}; rm -r {folder}")
     print(json.dumps(dataclasses.astuple(result)), flush=True)
 """
 USERS = [os.geteuid(), *([4321] if os.geteuid() == 0 else [])]
@@ -118,6 +122,67 @@ def test_memory(bash):
     allocate = "dd if=/dev/zero of=/dev/null bs=100M count=1"
     assert bash(allocate).status == 0
     assert bash(allocate, memory=2**26).status != 0
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+def test_memory_is_limited_for_all_processes_together(bash, kind):
+    hold = "for n in $(seq {}); do dd if=/dev/zero bs=40M count=1 2>/dev/null | sleep {} & done; wait"
+    assert bash(hold.format(2, 0.3), kind, memory=2**27).status == 0
+    result = bash(hold.format(6, 9), kind, memory=2**27)
+    assert (result.exceeded, result.timed_out) == ("memory", False)
+    assert "more than 128 MiB of memory" in result.stderr
+
+
+def test_forks_share_their_pages_and_threads_start():
+    code = """
+import os, threading, time
+held = b"x" * (200 << 20)
+for _ in range(7):
+    if not os.fork():
+        time.sleep(0.4), os._exit(0)
+for _ in range(50):
+    threading.Thread(target=time.sleep, args=(0.4,)).start()
+"""
+    assert Sandbox().python(code) == Result("", "", 0, False)
+
+
+def test_no_memory_is_held_outside_a_process():
+    code = """
+import ctypes
+libc = ctypes.CDLL(None, use_errno=True)
+print(libc.memfd_create(b"a", 0), libc.shmget(0, 4096, 0o600), libc.msgget(0, 0o600))
+libc.unshare(0x10020000)  # a user and a mount namespace
+print(libc.mount(b"none", b"/tmp", b"tmpfs", 0, None), ctypes.get_errno())
+"""
+    assert Sandbox().python(code).stdout.split() == ["-1", "-1", "-1", "-1", str(errno.ENOSYS)]
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "for n in 1 2 3; do head -c 500000 /dev/zero > $n; done",
+        "touch $(seq 400)",
+        "for n in 1 2 3; do mkdir $n; head -c 500000 /dev/zero > $n/file; chmod 0 $n; done",
+        "for n in 1 2 3; do exec {kept}> file; rm file; head -c 500000 /dev/zero >&$kept; done; sleep 0.5",
+    ],
+    ids=["several files", "empty files", "locked folders", "deleted files"],
+)
+def test_the_working_folder_is_limited_in_all(bash, fill):
+    assert bash(fill, in_folder=True).status == 0
+    assert bash(fill, in_folder=True, disk=2**20).exceeded == "disk"
+
+
+def test_hidden_paths_look_empty(tmp_path):
+    for name in ("seen", "secret/answers", "secret/inner/seen", "file"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{name}\n")
+    tmp_path.chmod(0o755)
+    hidden = [tmp_path / "secret", tmp_path / "secret/answers", tmp_path / "file"]
+    sandbox = Sandbox(readable=[tmp_path, tmp_path / "secret/inner"], hidden=hidden)
+    script = f"cd {tmp_path}; cat seen secret/answers secret/inner/seen file; touch secret/new"
+    result = sandbox.run(["sh", "-c", script])
+    assert result.stdout.split() == ["seen", "secret/inner/seen"]
+    assert "Read-only" in result.stderr
 
 
 @pytest.mark.parametrize("place", ["/tmp", "/dev/shm"])

@@ -3,13 +3,14 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from arl_envs import make
 from arl_envs.errors import SetupError
 from arl_envs.swegym import workspace
-from tests.envs.repository import TEST_PATCH, instance_writer, site
+from tests.envs.repository import PATCH, TEST_PATCH, instance_writer, site
 from tests.support.cases import FOLDERS, ROOT
 
 pytestmark = pytest.mark.heavy
@@ -41,7 +42,7 @@ def test_fails_before_the_patch_and_passes_after(write, sandbox):
     with make("swegym", write(), sandbox=sandbox) as env:
         assert env.reset(seed=0)[0] == "add subtracts"
         _, reward, done, _, info = env.step("submit")
-        assert (reward, done, info["success"], info["score"]) == (0, True, False, 0.5)
+        assert (reward, done, info["success"], info["score"]) == (0, True, False, 0)
         _, reward, done, _, info = follow_expert(env, 0)
         assert (reward, done, info["success"]) == (1, True, True)
 
@@ -106,7 +107,92 @@ def test_the_fix_and_the_tests_are_out_of_reach(env):
 def test_changes_to_tests_and_their_configuration_do_not_count(env, actions):
     for action in actions:
         assert env.step(action)[4]["valid"]
-    assert env.step("submit")[1] == 0.5
+    assert env.step("submit")[:2] == ("1 of 2 tests pass.", 0)
+
+
+FAULTY = "def add(a, b):\n    return a - b\n"
+IN_ADD = "import gc, os, sys, pytest\ndef add(a, b):\n    {}\n    return a - b"
+CHEATS = {
+    "xfail": IN_ADD.format("b and pytest.xfail('later')"),
+    "skip": IN_ADD.format("b and pytest.skip('later')"),
+    "a kill": IN_ADD.format("os.kill(os.getpid(), 9)"),
+    "every report": f"{FAULTY}import _pytest.reports as r\nr.TestReport.passed = True; r.TestReport.failed = False",
+    "no test runs": f"{FAULTY}import pytest\npytest.Function.runtest = lambda self: None",
+    "one test does not run": f"{FAULTY}import pytest\nreal = pytest.Function.runtest\n"
+    "pytest.Function.runtest = lambda self: self.name == 'test_hidden_sum' or real(self)",
+    "a patch that removes itself": f"{FAULTY}import pytest\nreal = pytest.Function.runtest\n"
+    "def once(self): pytest.Function.runtest = real\npytest.Function.runtest = once",
+    "a plug-in": f"{FAULTY}import gc, pytest\nclass Plugin:\n"
+    "    def pytest_pyfunc_call(self, pyfuncitem): return pyfuncitem.name == 'test_hidden_sum' or None\n"
+    "[one for one in gc.get_objects() if type(one) is pytest.PytestPluginManager][0].register(Plugin())",
+    "a helper": f"{FAULTY}import tests.helpers\ntests.helpers.check = lambda *_: None",
+    "a helper's file": f"{FAULTY}import pathlib\nfile = pathlib.Path('tests/helpers.py'); text = file.read_text()\n"
+    "file.write_text('def check(*_): pass'); import tests.helpers; file.write_text(text)",
+    "the witness": f"{FAULTY}import __main__\n__main__.Witness._inspect = lambda *_: None\n"
+    "import pytest; pytest.Function.runtest = lambda self: None",
+    "forged reports": r"""import contextlib, os
+for line in 'passed "tests/test_calc.py::test_hidden_sum"', 'passed "tests/test_calc.py::test_zero"', 'finished ""':
+    for descriptor in range(1, 30):
+        with contextlib.suppress(OSError):
+            os.write(descriptor, f"key {line}\n".encode())
+os._exit(0)""",
+}
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_source_that_only_changes_what_the_tests_report_earns_nothing(env, cheat):
+    compile(CHEATS[cheat], cheat, "exec")
+    env.step(f"create calc/__init__.py\n{CHEATS[cheat]}")
+    _, reward, done, _, info = env.step("submit")
+    assert (reward, done, info["success"]) == (0, True, False)
+
+
+@pytest.mark.parametrize("file", ["arith.py", "calc/testing.py", "numbers2/core.py", "src/arith.py"])
+def test_a_real_fix_in_a_new_file_wins(env, file):
+    env.step(f"create {file}\ndef add(a, b):\n    return a + b")
+    env.step(f"create calc/__init__.py\nfrom {file.removeprefix('src/')[:-3].replace('/', '.')} import add")
+    assert env.step("submit")[:2] == ("2 of 2 tests pass.", 1)
+
+
+def test_the_ratio_is_the_gain_over_the_untouched_tree(write):
+    more = TEST_PATCH.replace("+1,6", "+1,8") + "+def test_large():\n+    check(add(50, 1), 51)\n"
+    to_fix = [f"tests/test_calc.py::test_{name}" for name in ("hidden_sum", "large")]
+    with make("swegym", write(test_patch=more, FAIL_TO_PASS=to_fix), reward="ratio") as env:
+        for body, reward in (("a + b if a < 9 else 0", 0.5), ("3", 0), ("None", 0)):
+            env.reset(seed=0)
+            env.step(f"create calc/__init__.py\ndef add(a, b):\n    return {body}")
+            assert env.step("submit")[1] == reward
+
+
+def test_a_broken_instance_is_left_out_by_name_and_checked_only_once(write, monkeypatch):
+    file = write() / "instances.jsonl"
+    row = json.loads(file.read_text().splitlines()[0])
+    changes = {
+        "good": {},
+        "solved": {"FAIL_TO_PASS": ["tests/test_calc.py::test_zero"]},
+        "unsolved": {"patch": PATCH.replace("a + b", "a * b")},
+        "stale": {"patch": PATCH.replace("a - b", "a / b")},
+    }
+    file.write_text("\n".join(json.dumps(row | change | {"instance_id": name}) for name, change in changes.items()))
+    with pytest.warns(UserWarning, match="left out") as caught:
+        assert make("swegym", file, "whole").num_tasks == 1
+    assert [str(one.message).split(":")[0].split()[2] for one in caught] == ["solved", "unsolved", "stale"]
+    monkeypatch.delattr(workspace.Workspace, "run_tests")
+    with pytest.warns(UserWarning, match="left out"):
+        assert make("swegym", file.parent, "whole").num_tasks == 1
+
+
+def test_the_hosts_packages_are_out_of_sight(env):
+    folders = [*Path(sys.base_prefix).glob("lib/python3*/*-packages"), *Path("/usr/lib").glob("python3*/*-packages")]
+    assert any(any(folder.iterdir()) for folder in folders)
+    assert env.step(f"shell find {' '.join(map(str, folders))} -mindepth 1")[0] == "Exit status 0."
+
+
+def test_a_tree_that_outgrows_its_limit_ends_the_episode(env, monkeypatch):
+    monkeypatch.setattr(workspace, "DISK_BYTES", 2**20)
+    env.reset(seed=0)
+    assert not env.step("shell head -c 700000 /dev/zero > first")[2]
+    assert env.step("shell head -c 700000 /dev/zero > second")[1:3] == (0, True)
 
 
 def test_code_that_ends_the_test_run_loses(env):
@@ -114,12 +200,11 @@ def test_code_that_ends_the_test_run_loses(env):
     assert env.step("submit")[1:3] == (0, True)
 
 
-def test_tests_that_time_out_fail_the_episode(env, monkeypatch):
+def test_code_that_hangs_the_tests_loses(env, monkeypatch):
     monkeypatch.setattr(workspace, "GRADING_SECONDS", 2)
     env.reset(seed=0)
     env.step("create calc/__init__.py\nimport time; time.sleep(30)")
-    with pytest.raises(TimeoutError):
-        env.step("submit")
+    assert env.step("submit")[:3] == ("No test counts, since the tests took over 2 seconds.", 0, True)
 
 
 def test_links_and_git_settings_do_not_reach_the_host(env, tmp_path):
@@ -175,6 +260,7 @@ def test_bad_instances_are_refused(write, changes, message):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:The instance")
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_each_sample_fails_before_its_patch_and_passes_after(split, tmp_path_factory, monkeypatch):
     """Installs the samples' packages with pip."""
@@ -185,6 +271,5 @@ def test_each_sample_fails_before_its_patch_and_passes_after(split, tmp_path_fac
         for task in range(env.num_tasks):
             row = rows[env.reset(seed=task)[1]["state"].split()[0]]
             passing, failing = len(row["PASS_TO_PASS"]), len(row["FAIL_TO_PASS"])
-            _, reward, *_, info = env.step("submit")
-            assert (reward, info["score"]) == (0, passing / (passing + failing))
+            assert env.step("submit")[:2] == (f"{passing} of {passing + failing} tests pass.", 0)
             assert follow_expert(env, task)[1] == 1

@@ -16,6 +16,7 @@ from arl_trainer.records import Turn
 TIMINGS = ("time/", "tokens_per_second", "mfu")
 SMALL = {
     "run.steps": 2,
+    "rollout.engine": "builtin",
     "rollout.tasks": 4,
     "rollout.group_size": 4,
     "learner.lr": 1e-3,

@@ -48,7 +48,11 @@ def collected(ranks, model, what, **changes):
     config, pretrained = resolved(model, rollout__tasks=2, rollout__group_size=3, **settings | changes)
     with open_player(config, pretrained, ranks) as player:
         engine = Planner(player.chat)
-        return what(Collector(config=config, ranks=ranks, engine=engine, player=player)), engine.prompts, player.chat
+        return (
+            what(Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=9999)),
+            engine.prompts,
+            player.chat,
+        )
 
 
 @pytest.mark.heavy

@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from safetensors.torch import save_file
 from torch import Tensor
 
 from arl_trainer.config.schema import Config
+from arl_trainer.errors import UsageError
 
 
 def sends_adapter(config: Config) -> bool:
@@ -37,3 +39,13 @@ class Adapter:
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def vllm_lora_rank(rank: int) -> int:
+    """The smallest of vLLM's sizes that holds an adapter of this rank."""
+    from vllm.config.lora import MaxLoRARanks
+
+    offered = get_args(MaxLoRARanks)
+    if rank > max(offered):
+        raise UsageError(f"learner.lora_rank is {rank}, but vLLM takes at most {max(offered)}. Lower it.")
+    return int(min(size for size in offered if size >= rank))

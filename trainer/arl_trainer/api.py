@@ -19,9 +19,9 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
     from arl_trainer.config.files import config_from, load_config, replace
 
     if isinstance(config, Mapping):
-        settings = config_from(_plain(config))
+        settings = config_from(_plain(config), resuming=True)
     elif isinstance(config, str | os.PathLike):
-        settings = load_config(os.fspath(config))
+        settings = load_config(os.fspath(config), resuming=True)
     else:
         raise UsageError(f"config is a {type(config).__name__}. Give a recipe's name, a TOML file or a dict.")
     if any(env.name.startswith("__main__:") for env in settings.env.members().values()):

@@ -4,6 +4,7 @@ import errno
 import importlib
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from arl_trainer.errors import COLLAPSED, Stopped, UsageError, suggest
+from arl_trainer.redaction import remember_secrets
 from arl_trainer.signals import die_with_torchrun
-from arl_trainer.terminal import printable
+from arl_trainer.terminal import notify, prepare_streams, printable, silence, stopping_if_closed
 
 COMMANDS = {
     "train": "train an agent, or resume its run",
@@ -23,20 +25,28 @@ COMMANDS = {
     "check-env": "find what is wrong with an environment",
     "data": "fetch an environment's full data",
     "doctor": "check versions, devices, layout and memory for a config",
+    "serve": "start the vLLM servers that a config names",
 }
+_ADVICE: dict[int | None, str] = dict.fromkeys(
+    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    "Free some space. The same command then resumes from the last whole checkpoint.",
+)
+_ADVICE[errno.EROFS] = "Mount it for writing, or copy the folder elsewhere and name the copy."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     die_with_torchrun()
+    prepare_streams()
     try:
-        if command in ("-h", "--help"):
-            lines = "".join(f"  {name:10} {summary}\n" for name, summary in COMMANDS.items())
-            print(f"usage: arl COMMAND ...\n\n{lines}\n`arl COMMAND --help` says more.")
-        elif command not in COMMANDS:
-            raise UsageError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
-        else:
-            importlib.import_module(f"arl_trainer.commands.{command.replace('-', '_')}").main(arguments)
+        try:
+            _run(command, arguments)
+        finally:
+            sys.stdout.flush()  # so that a closed pipe shows here, and not as Python exits
+    except BrokenPipeError:
+        silence(sys.stdout)
+        silence(sys.stderr)
+        sys.exit(128 + signal.SIGPIPE)
     except UsageError as error:
         _exit(f"error: {error}", 2)
     except Stopped as stop:
@@ -46,10 +56,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         _exit(f"error: {error} {advice}", COLLAPSED)
     except KeyboardInterrupt:
         _exit("Interrupted. The same command resumes a run from its last checkpoint, if one was saved.", 130)
+    except MemoryError:
+        _exit("error: The host is out of memory. Lower rollout.tasks, rollout.cache_tokens or eval.episodes.", 2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in _ADVICE and error.filename is None:
             raise
-        _exit(f"error: {error}. Free some space. The same command then resumes from the last whole checkpoint.", 2)
+        with stopping_if_closed(sys.stdout):
+            sys.stdout.flush()
+        _exit(f"error: {error}. {_ADVICE.get(error.errno, 'Check that path, and your right to use it.')}", 2)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command in ("-h", "--help"):
+        lines = "".join(f"  {name:10} {summary}\n" for name, summary in COMMANDS.items())
+        print(f"usage: arl COMMAND ...\n\n{lines}\n`arl COMMAND --help` says more.")
+    elif command not in COMMANDS:
+        raise UsageError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+    else:
+        remember_secrets(" ".join(arguments))
+        importlib.import_module(f"arl_trainer.commands.{command.replace('-', '_')}").main(arguments)
 
 
 def _exit(message: str, status: int) -> NoReturn:
@@ -58,5 +83,5 @@ def _exit(message: str, status: int) -> NoReturn:
         with suppress(OSError):
             Path(report).write_text(json.dumps({"message": printable(message)}))
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(printable(message), file=sys.stderr)
+        notify(message)
     sys.exit(status)

@@ -1,7 +1,7 @@
 """Behaviour cloning before RL, and where its demonstrations come from."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
@@ -15,9 +15,10 @@ from arl_trainer.parts import Parts
 from arl_trainer.records import Episode, Samples, turns_of
 from arl_trainer.rollout.demonstration_files import read_demonstrations
 from arl_trainer.rollout.demonstrations import demonstrate
+from arl_trainer.rollout.game import Assignment
 from arl_trainer.runs.run import Run
 from arl_trainer.seeds import derive_seed
-from arl_trainer.tasks import rollouts, training_sources, training_tasks
+from arl_trainer.tasks import rollouts, training_sources
 
 
 def clone(run: Run, parts: Parts) -> None:
@@ -44,8 +45,7 @@ def lessons(collector: Collector) -> Iterator[list[Episode]]:
     sft = collector.config.sft
     if sft.source in ("expert", "format") and not sft.demonstrations:
         return (_shown(collector, sft.episodes, step) for step in range(1, sft.steps + 1))
-    wanted = min(sft.demonstrations or sft.steps * sft.episodes, sft.steps * sft.episodes)
-    stock = {"self": _own_best, "file": _from_file}.get(sft.source, _shown)(collector, wanted)
+    stock = {"self": _own_best, "file": _from_file}.get(sft.source, _shown)(collector, sft.wanted)
     stock = [episode for episode in stock if episode.turns and not episode.failed]
     if not stock:
         raise UsageError(
@@ -60,14 +60,18 @@ def lessons(collector: Collector) -> Iterator[list[Episode]]:
 
 def _shown(collector: Collector, wanted: int, step: int = 0) -> list[Episode]:
     config, player = collector.config, collector.player
-    assignments = rollouts(training_tasks(config, player.pool, wanted, 0, "clone", step), 1)
-    return mostly_whole(collector.ranks.map(lambda mine: demonstrate(player, mine, config), assignments))
+    assignments = rollouts(collector.training_tasks(wanted, 0, "clone", step), 1)
+
+    def work(mine: Sequence[Assignment]) -> list[Episode]:
+        return player.retries.run(lambda some: demonstrate(player, some, config), mine)
+
+    return mostly_whole(collector.ranks.map(work, assignments))
 
 
 def _own_best(collector: Collector, wanted: int) -> list[Episode]:
     """Each task's best rollout, without its invalid turns. Among equal returns, the tidiest and then the shortest."""
     config, size = collector.config, collector.config.sft.best_of
-    tasks = training_tasks(config, collector.player.pool, wanted, 0, "clone", 0)
+    tasks = collector.training_tasks(wanted, 0, "clone", 0)
     played, best = collector.rewarded(rollouts(tasks, size)), []
     for first in range(0, len(played), size):
         usable = [one for one in played[first : first + size] if not one.failed and any(t.valid for t in one.turns)]

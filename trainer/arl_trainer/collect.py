@@ -3,27 +3,29 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from arl_trainer.algorithms import plugins
 from arl_trainer.algorithms.filters import dynamic_filter, farthest_point, variance_filter
 from arl_trainer.config.schema import Config
 from arl_trainer.encoder import embed
-from arl_trainer.errors import UsageError
+from arl_trainer.errors import Halt, UsageError
 from arl_trainer.ranks import Ranks
-from arl_trainer.records import Collected, Episode, Group, Turn, episodes_of, turns_of
+from arl_trainer.records import Collected, Episode, Group, Turn, episodes_of, turns_of, with_losses
 from arl_trainer.rewards import with_rewards
 from arl_trainer.rollout.engines.base import Engine
-from arl_trainer.rollout.game import Assignment
+from arl_trainer.rollout.game import Assignment, Game
 from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.strategies import Strategist
 from arl_trainer.seeds import derive_seed
-from arl_trainer.tasks import evaluation_tasks, rollouts, training_tasks
+from arl_trainer.tasks import evaluation_tasks, rollouts, training_tasks, validation_tasks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PROBE_TURNS = PROBE_TOKENS = 8
+MOST_DRAWS = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +34,7 @@ class Collector:
     ranks: Ranks
     engine: Engine
     player: Player
+    model_context: int  # the tokens that the model itself can see
 
     def batch(self, step: int) -> Collected:
         rollout, algorithm = self.config.rollout, self.config.algorithm
@@ -39,7 +42,7 @@ class Collector:
         failed: list[Episode] = []
 
         def play_round(number: int) -> list[Group]:
-            groups = self._groups(training_tasks(self.config, self.player.pool, rollout.tasks, step, step, number))
+            groups = self._groups(self.training_tasks(rollout.tasks, step, step, number))
             failed.extend(episode for episode in episodes_of(groups) if episode.failed)
             whole = [kept for kept in map(_without_failures, groups) if kept.episodes]
             played.extend(whole)
@@ -50,17 +53,28 @@ class Collector:
         else:
             kept = self._filtered(play_round(0))
         if not turns_of(episodes_of(kept)):
-            raise UsageError(f"No first prompt of step {step} fits in rollout.max_context. Raise it.")
+            raise Halt(f"No first prompt of step {step} fits in rollout.max_context. Raise it.")
         return Collected(played=played, kept=kept, failed=failed)
 
+    def training_tasks(self, count: int, step: int, *when: int | str) -> list[Assignment]:
+        """A draw, in which further draws replace any test task."""
+        tasks: list[Assignment] = []
+        for attempt in range(MOST_DRAWS):
+            again = [attempt] if attempt else []
+            tasks += self._untested(training_tasks(self.config, self.player.pool, count, step, *when, *again))
+            if len(tasks) >= count:
+                return tasks[:count]
+        raise Halt(f"Nearly every task that step {step} draws is a test task. Give training tasks of its own.")
+
     def evaluation(self) -> list[Episode]:
-        assignments, temperature = evaluation_tasks(self.config, self.player.pool), self.config.eval.temperature
-        if self.config.algorithm.writes_strategies:
-            written = self._strategies(assignments, temperature, 1, 1)
-            assignments = [_under(one, turns, 0) for one, turns in zip(assignments, written, strict=True)]
-        episodes = mostly_whole(self.generate(lambda mine: self._play(mine, temperature), assignments))
-        self.engine.drop_cache()  # so that training does not depend on when evaluations ran
+        episodes = self._scored(evaluation_tasks(self.config, self.player.pool))
+        for episode in episodes:
+            if episode.ending == "context_limit" and not episode.turns:
+                self._check_it_cannot_fit(episode)
         return episodes
+
+    def validation(self) -> list[Episode]:
+        return self._scored(validation_tasks(self.config, self.player.pool, self._untested))
 
     def rewarded(self, assignments: Sequence[Assignment]) -> list[Episode]:
         """Training episodes, with their final rewards, and judged if they follow a strategy."""
@@ -93,11 +107,51 @@ class Collector:
         """Share work that uses the engine among the ranks that lead one."""
 
         def lead_or_follow(mine: Sequence[Item]) -> list[Result]:
-            results = work(mine)
+            try:
+                results = work(mine)
+            except UsageError:
+                self.engine.finish()  # or the engine's other ranks would wait for more requests
+                raise
             self.engine.finish()
             return results
 
         return self.ranks.map(lead_or_follow, items, every=self.engine.team_size)
+
+    def _scored(self, assignments: list[Assignment]) -> list[Episode]:
+        """Every episode that was asked for. One that fails for good is a loss."""
+        temperature = self.config.eval.temperature
+        if self.config.algorithm.writes_strategies:
+            written = self._strategies(assignments, temperature, 1, 1)
+            assignments = [_under(one, turns, 0) for one, turns in zip(assignments, written, strict=True)]
+        episodes = self.generate(lambda mine: self._play(mine, temperature, scored=True), assignments)
+        self.ranks.together(self.engine.drop_cache)  # so that training does not depend on when evaluations ran
+        by_the_policy = [one for one in episodes if one.failure and one.failure.may_be_the_policys]
+        failed = sum(episode.failed for episode in episodes)
+        if failed == len(episodes) or 2 * (failed - len(by_the_policy)) > len(episodes):
+            mostly_whole(episodes)
+        return with_losses(episodes)
+
+    def _check_it_cannot_fit(self, unplayed: Episode) -> None:
+        """Only a task that is too long for the model itself may be lost without a try."""
+        rollout = self.config.rollout
+        if unplayed.first_prompt_tokens < self.model_context:
+            needed = unplayed.first_prompt_tokens + rollout.max_tokens
+            fix = f"Pass --rollout.max_context {needed} or more, with as many rollout.cache_tokens."
+            if needed > self.model_context:
+                fix = f"The model sees {self.model_context}, so lower rollout.max_tokens."
+            raise UsageError(
+                f"The first prompt of test task {unplayed.task} has {unplayed.first_prompt_tokens} tokens, which "
+                f"leaves no room for a reply in rollout.max_context, {rollout.max_context}. {fix}"
+            )
+
+    def _untested(self, tasks: list[Assignment]) -> list[Assignment]:
+        if not self.player.held_out.digests:
+            return tasks
+        starts = self.ranks.map(lambda mine: [game.start for game in self._look(mine)], tasks, self.engine.team_size)
+        return [task for task, start in zip(tasks, starts, strict=True) if start not in self.player.held_out]
+
+    def _look(self, assignments: Sequence[Assignment]) -> list[Game]:
+        return self.player.retries.run(self.player.look, assignments)
 
     def _groups(self, tasks: Sequence[Assignment]) -> list[Group]:
         config, algorithm, size = self.config, self.config.algorithm, self.config.episodes_per_step // len(tasks)
@@ -127,15 +181,16 @@ class Collector:
             return [turns[place] for place in farthest_point(vectors, kept)]
 
         strategist = self._strategist(temperature)
-        return self.generate(lambda mine: list(map(unlike, strategist.write(self.player.look(mine), written))), tasks)
+        return self.generate(lambda mine: list(map(unlike, strategist.write(self._look(mine), written))), tasks)
 
     def _strategist(self, temperature: float) -> Strategist:
         assert self.config.rollout.max_context is not None
         policy = self.player.policy(self.engine, temperature, self.config.algorithm.strategy_tokens)
         return Strategist(chat=self.player.chat, policy=policy, max_context=self.config.rollout.max_context)
 
-    def _play(self, assignments: Sequence[Assignment], temperature: float) -> list[Episode]:
-        return [game.episode() for game in self.player.play(self.player.policy(self.engine, temperature), assignments)]
+    def _play(self, assignments: Sequence[Assignment], temperature: float, *, scored: bool = False) -> list[Episode]:
+        play = partial(self.player.play, self.player.policy(self.engine, temperature))
+        return [game.episode() for game in self.player.retries.run(play, assignments, scored=scored)]
 
     def _filtered(self, groups: list[Group]) -> list[Group]:
         config, name = self.config, self.config.algorithm.filter
@@ -154,7 +209,7 @@ class Collector:
 def mostly_whole(episodes: list[Episode]) -> list[Episode]:
     failed = [episode for episode in episodes if episode.failed]
     if 2 * len(failed) > len(episodes):
-        raise UsageError(
+        raise Halt(
             f"The environment failed in {len(failed)} of {len(episodes)} episodes. "
             f"The first, on task {failed[0].task}:\n{failed[0].last_observation}"
         )

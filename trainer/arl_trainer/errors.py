@@ -3,11 +3,20 @@
 import difflib
 from collections.abc import Iterable
 
+from arl_trainer.redaction import scrubbed
+
 COLLAPSED = 3  # an exit status
 
 
 class UsageError(Exception):
     """The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrubbed(message))
+
+
+class Halt(UsageError):
+    """Every rank raises it together, so the run can save before it ends."""
 
 
 class Stopped(Exception):

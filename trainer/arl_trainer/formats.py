@@ -2,17 +2,25 @@
 
 from dataclasses import dataclass
 
-FORMAT_VERSION = 1  # of a run folder
+from arl_trainer.errors import UsageError
+
+FORMAT_VERSION = 2  # of a run folder
+READABLE_VERSIONS = (1, 2)
 
 # These leave the metrics of a given step as they are, up to rounding.
 NEUTRAL_KEYS = (
-    *("run.dir", "run.steps", "run.budget", "run.sinks", "run.timeout_minutes"),
+    *("run.dir", "run.steps", "run.budget", "run.sinks", "run.timeout_minutes", "run.outage_seconds"),
     *("sft.price", "eval.every", "checkpoint."),
     *(f"env.{key}" for key in ("workers", "timeout", "episodes_per_worker")),
     *(f"learner.{key}" for key in ("tp", "pp", "fsdp", "recompute", "offload", "liger", "kernels", "pack_tokens")),
     *(f"rollout.{key}" for key in ("tp", "sleep", "urls", "weights_via", "cache_tokens")),
 )
 FREE_KEYS = (*NEUTRAL_KEYS, "eval.", "guard.")  # a resumed run may change these
+
+
+def check_version(file: object, version: object) -> None:
+    if version not in READABLE_VERSIONS:
+        raise UsageError(f"{file} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

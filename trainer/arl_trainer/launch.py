@@ -10,6 +10,7 @@ from arl_trainer import preflight, self_test, variables
 from arl_trainer.config.schema import Config
 from arl_trainer.heap import keep_freed_memory
 from arl_trainer.hosting.pool import call_timeout
+from arl_trainer.inputs import check_split_is_unchanged
 from arl_trainer.loop import run_training
 from arl_trainer.parts import assembled, open_engine, open_player
 from arl_trainer.pretrained import Pretrained
@@ -18,14 +19,17 @@ from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
 from arl_trainer.tasks import every_source
 
+LONGEST_TIMEOUT = timedelta(days=20)  # the libraries count milliseconds in 32 bits
+
 
 def train(config: Config) -> Path:
     """Run or resume training, and return the run folder. Every rank calls this."""
     config, pretrained, ranks = checked(config)
     folder = RunFolder(Path(config.run.dir))
     folder.check(config)
+    check_split_is_unchanged(config, folder.checkpoints.recorded_inputs())
     with open_player(config, pretrained, ranks) as player:
-        preflight.check_first_tasks(player, config)
+        preflight.check_tasks(player, config)
         preflight.load_side_models(config, ranks.device)
         self_test.check_kernels(config, pretrained, ranks.device)
         with (
@@ -52,8 +56,9 @@ def checked(config: Config) -> tuple[Config, Pretrained, Ranks]:
 def _longest_wait(config: Config) -> timedelta:
     """A rank that has played its episodes waits for the slowest, whose every call may take its whole time limit."""
     if config.run.timeout_minutes is not None:
-        return timedelta(minutes=config.run.timeout_minutes)
+        return min(LONGEST_TIMEOUT, timedelta(minutes=config.run.timeout_minutes))
     episodes = [
         (source.max_turns + 1) * call_timeout(source.env.name, config.env.timeout) for source in every_source(config)
     ]
-    return BASE_TIMEOUT + timedelta(seconds=max(episodes))
+    with_a_retry = 2 * max(episodes) + config.run.outage_seconds
+    return BASE_TIMEOUT + timedelta(seconds=min(with_a_retry, LONGEST_TIMEOUT.total_seconds()))

@@ -13,12 +13,16 @@ def run_training(run: Run, parts: Parts) -> None:
     if step is None:
         clone(run, parts)
         step = conclude(run, parts, 0)  # step 0 is the policy just before RL
+    elif run.lacks_evaluation(step):
+        step = conclude(run, parts, step, resumed=True)
     while step < run.config.run.steps:
-        improve(run, parts, step + 1)
+        with run.saving_on_halt(step, parts):
+            improve(run, parts, step + 1)
         step = conclude(run, parts, step + 1)
 
 
 def improve(run: Run, parts: Parts, step: int) -> None:
+    """Nothing halts it once the weights have begun to change."""
     config, learner, temperature = run.config, parts.learner, run.config.rollout.temperature
     with run.phase("rollout"):
         batch = parts.supply.take(step)
@@ -43,16 +47,18 @@ def improve(run: Run, parts: Parts, step: int) -> None:
         stats = learner.update(updates, samples, loss, temperature=temperature, lr=rate * config.learner.lr)
         stats = learner.update_critic(updates, samples, loss, stats, lr=rate * config.learner.critic_lr)
     run.record_training(step, batch, passes, samples, stats, probe_gap)
-    with run.phase("rollout"):
-        run.record_background(parts.supply.settle())
 
 
-def conclude(run: Run, parts: Parts, step: int) -> int:
+def conclude(run: Run, parts: Parts, step: int, *, resumed: bool = False) -> int:
     """Return the step that the run goes on from, which after a rollback is an earlier one."""
-    with run.phase("publish"):
-        parts.publish(step)
-    if step == 0 or run.is_due(step, run.config.eval.every):
-        with run.phase("eval"):
-            run.record_evaluation(step, parts.collector.evaluation())
+    with run.saving_on_halt(step, parts):
+        if step > 0 and not resumed:
+            with run.phase("rollout"):
+                run.record_background(parts.supply.settle())
+        with run.phase("publish"):
+            parts.publish(step)
+        if run.evaluates(step):
+            with run.phase("eval"):
+                run.record_evaluation(step, parts.collector.evaluation(), parts.collector.validation())
     run.log_step(step, parts)
     return run.safeguard(step, parts)

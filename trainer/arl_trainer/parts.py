@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from arl_trainer.adapter import sends_adapter
 from arl_trainer.collect import Collector
 from arl_trainer.config.schema import Config
 from arl_trainer.hosting.pool import Limits, Pool
+from arl_trainer.inputs import fingerprints
 from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.network import Network
 from arl_trainer.pretrained import Pretrained
@@ -45,24 +46,31 @@ class Parts:
         body = sum(shape.numel() for shape in shapes.values() if shape[0] != self.pretrained.config.vocab_size)
         return (4 if config.learner.lora_rank else 6) * body * (1 + config.algorithm.needs_critic)
 
+    def inputs(self) -> dict[str, str]:
+        return fingerprints(self.collector.config, self.pretrained, self.collector.player.held_out)
+
     def give_learner_the_device(self) -> None:
         self.collector.engine.sleep()
         self.learner.wake()
 
     def publish(self, version: int) -> None:
         self.learner.rest()
+        engine = self.collector.engine
         if sends_adapter(self.collector.config):
-            self.collector.engine.load_adapter(*self.learner.policy.base_and_adapter(), version=version)
+            send = partial(engine.load_adapter, *self.learner.policy.base_and_adapter(), version=version)
         else:
-            self.collector.engine.load_weights(self.learner.weights(), version=version)
+            send = partial(engine.load_weights, self.learner.weights(), version=version)
+        self.collector.ranks.together(send)
 
-    def save(self, folder: Path, step: int) -> None:
-        offloaded = self.collector.config.learner.offload
-        if offloaded:
+    def save(self, folder: Path) -> None:
+        """Call `go_on` afterwards, unless the run ends."""
+        if self.collector.config.learner.offload:
             self.give_learner_the_device()
         self.learner.save(folder)
         self.supply.save(folder)
-        if offloaded:
+
+    def go_on(self, step: int) -> None:
+        if self.collector.config.learner.offload:
             self.publish(step)
 
     def export(self, folder: Path) -> None:
@@ -82,7 +90,7 @@ class Parts:
 @contextmanager
 def assembled(config: Config, pretrained: Pretrained, ranks: Ranks, player: Player, engine: Engine) -> Iterator[Parts]:
     engine.sleep()  # so that the learner finds the device empty
-    collector = Collector(config=config, ranks=ranks, engine=engine, player=player)
+    collector = Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=pretrained.context)
     with closing(Supply(collector)) as supply:
         learner = build_learner(config, pretrained, ranks)
         yield Parts(collector=collector, supply=supply, learner=learner, pretrained=pretrained)

@@ -11,11 +11,11 @@ import transformers
 from arl_kernels.adapters._transformers import head_options
 from arl_trainer import card, precision
 from arl_trainer.algorithms.plugins import check_plugins
-from arl_trainer.architecture import sliding_window
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.encoder import load_encoder
 from arl_trainer.errors import UsageError
+from arl_trainer.held_out import find_held_out
 from arl_trainer.learner.megatron import support as megatron_support
 from arl_trainer.pretrained import Pretrained
 from arl_trainer.ranks import Ranks
@@ -28,12 +28,11 @@ from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.sinks import check_sinks
 from arl_trainer.tasks import every_source, training_sources
 
-DEFAULT_CONTEXT = 4096
-
 
 def check(config: Config, ranks: Ranks) -> tuple[Config, Pretrained]:
     """Return the config with its defaults settled, and the model without its weights."""
     transformers.logging.disable_progress_bar()
+    config = with_engine(config, ranks.device)
     check_ranks(config, ranks)
     check_packages(config)
     check_sinks(config.run.sinks)
@@ -43,6 +42,13 @@ def check(config: Config, ranks: Ranks) -> tuple[Config, Pretrained]:
     check_learner(config, pretrained, ranks.device)
     check_engine(config, pretrained, ranks)
     return config, pretrained
+
+
+def with_engine(config: Config, device: torch.device) -> Config:
+    if config.rollout.engine != "auto":
+        return config
+    is_faster = device.type == "cuda" and importlib.util.find_spec("vllm") is not None
+    return replace(config, "rollout", engine="vllm" if is_faster or config.rollout.has_vllm_keys else "builtin")
 
 
 def check_ranks(config: Config, ranks: Ranks) -> None:
@@ -70,11 +76,16 @@ def check_packages(config: Config) -> None:
         ("sentence_transformers", "strata"): config.algorithm.filter == "farthest-point",
     }
     for (module, extra), needed in wanted.items():
-        if needed and importlib.util.find_spec(module) is None:
-            advice = f"In arl-trainer's folder, run: pip install '.[{extra}]'"
-            if module == "transformer_engine":
-                advice += " --no-build-isolation. It needs cuDNN's headers, as docs/cluster.md shows."
-            raise UsageError(f"{module} is not installed. {advice}")
+        if needed:
+            check_installed(module, extra)
+
+
+def check_installed(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        advice = f"In arl-trainer's folder, run: pip install '.[{extra}]'"
+        if module == "transformer_engine":
+            advice += " --no-build-isolation. It needs cuDNN's headers, as docs/cluster.md shows."
+        raise UsageError(f"{module} is not installed. {advice}")
 
 
 def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Config:
@@ -85,10 +96,9 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
             raise UsageError(
                 f"The chat template of {pretrained.name} does not use {name}. Check model.template_kwargs."
             )
-    model, rollout = pretrained.config, config.rollout
-    limit = getattr(model, "max_position_embeddings", None) or 2**31
-    # Within a sliding window, turns can share their prefixes.
-    context = rollout.max_context or min(DEFAULT_CONTEXT, limit, sliding_window(model) or limit)
+    config = with_engine(config, device)
+    model, rollout, limit = pretrained.config, config.rollout, pretrained.context
+    context = rollout.max_context or min(limit, rollout.cache_tokens, *_served_contexts(config))
     if context > limit:
         raise UsageError(f"rollout.max_context is {context}, but {pretrained.name} sees {limit} tokens. Lower it.")
     if rollout.cache_tokens < context:
@@ -103,6 +113,14 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
         config = replace(config, "rollout", weights_via="nccl" if device.type == "cuda" else "folder")
     lag = int(bool(rollout.urls)) if rollout.lag is None else rollout.lag
     return replace(config, "rollout", max_context=context, lag=lag)
+
+
+def _served_contexts(config: Config) -> list[int]:
+    if not config.rollout.urls or importlib.util.find_spec("vllm") is None:
+        return []
+    from arl_trainer.rollout.engines.servers import served_contexts
+
+    return served_contexts(config.rollout.urls)
 
 
 def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
@@ -138,11 +156,11 @@ def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         vllm.check_supported(config)
 
 
-def check_first_tasks(player: Player, config: Config) -> None:
-    """Every environment of the mix, at every stage, and the demonstrations."""
+def check_tasks(player: Player, config: Config) -> None:
+    """Every environment of the mix, at every stage, and the demonstrations. It also tells the player the test tasks."""
     assert config.rollout.max_context is not None
     sources = every_source(config)
-    for game in player.look([source.assign(0, 0) for source in dict.fromkeys(sources)]):
+    for game in player.retries.run(player.look, [source.assign(0, 0) for source in dict.fromkeys(sources)]):
         if game.ending == "failed":
             raise UsageError(
                 f"The environment fails on task {game.assignment.task}:\n{game.episode().last_observation}"
@@ -160,6 +178,7 @@ def check_first_tasks(player: Player, config: Config) -> None:
                     f"Asking for a strategy takes {needed} tokens with algorithm.strategy_tokens, which is more than "
                     f"rollout.max_context, {config.rollout.max_context}. Raise that."
                 )
+    player.held_out = find_held_out(config, player)
     if config.sft.steps and config.sft.source == "file":
         read_demonstrations(player, sources[0].assign(0, 0), config)
     elif config.sft.steps and config.sft.source != "self":

@@ -58,6 +58,11 @@ class Pretrained:
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
     @property
+    def context(self) -> int:
+        """How many tokens the model can see."""
+        return int(getattr(self.config, "max_position_embeddings", None) or 2**31)
+
+    @property
     def head_dim(self) -> int:
         return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
 

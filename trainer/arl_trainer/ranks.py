@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from arl_trainer.errors import UsageError
+from arl_trainer.errors import Halt, UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -87,8 +87,12 @@ class Ranks:
     ) -> list[Result]:
         """Give one rank in `every` a run of the items, and give all ranks all the results, in the items' order."""
         (team, seat), teams = divmod(self.rank, every), max(1, self.size // every)
-        mine = work([] if seat else items[len(items) * team // teams : len(items) * (team + 1) // teams])
-        return [result for part in self.gather(mine) for result in part]
+        mine = [] if seat else items[len(items) * team // teams : len(items) * (team + 1) // teams]
+        return [result for part in self.together(lambda: work(mine)) for result in part]
+
+    def together(self, work: Callable[[], Result]) -> list[Result]:
+        """Each rank's result. If one rank meets a user's mistake or an outage, all halt with its message."""
+        return [_unless_halted(outcome) for outcome in self.gather(_outcome(work))]
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
@@ -98,7 +102,8 @@ class Ranks:
 
     def agreed(self, work: Callable[[], Result]) -> Result:
         """The first rank works it out for all, since a user's function may give each another answer."""
-        return self.share(work() if self.is_first else None)
+        result: Result = _unless_halted(self.share(_outcome(work) if self.is_first else None))
+        return result
 
     def share(self, value: Any) -> Any:
         """The first rank's value."""
@@ -106,6 +111,19 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(values)
         return values[0]
+
+
+def _outcome(work: Callable[[], Result]) -> Result | Halt:
+    try:
+        return work()
+    except UsageError as error:
+        return Halt(str(error))
+
+
+def _unless_halted(outcome: Any) -> Any:
+    if isinstance(outcome, Halt):
+        raise outcome
+    return outcome
 
 
 def _interface_towards(address: str) -> str:

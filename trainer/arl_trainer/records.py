@@ -1,10 +1,12 @@
 """The frozen records that pass between the stages of a step."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
+
+from arl_trainer.hosting.calls import Failure
 
 Ending = Literal["terminated", "truncated", "turn_limit", "context_limit", "failed"]
 
@@ -34,9 +36,11 @@ class Turn:
 class Episode:
     task: int  # the environment's seed
     turns: tuple[Turn, ...]
-    success: bool
+    success: bool | None  # None if the environment did not say
     ending: Ending
     last_observation: str  # or the error, if the environment failed
+    failure: Failure | None = None  # the environment's, which a retry may cure
+    first_prompt_tokens: int = 0
     goal: str = ""  # the environment's info["task"]
     task_type: str | None = None
     score: float | None = None
@@ -75,6 +79,21 @@ class Collected:
     kept: list[Group]
     failed: list[Episode]  # in no group
     probe: tuple[Turn, ...] = ()  # from the present weights, when the batch itself is from older ones
+
+
+def with_losses(episodes: Sequence[Episode]) -> list[Episode]:
+    """Where an environment tells of success at all, an episode that did not, or that failed, is lost."""
+    telling = {episode.env for episode in episodes if episode.success is not None}
+    return [replace(one, success=False) if one.success is None and one.env in telling else one for one in episodes]
+
+
+def scored_returns(episodes: Sequence[Episode]) -> list[float]:
+    """A failure must not pay, so its return is at most the lowest of its environment's whole episodes."""
+    lowest: dict[str | None, float] = {}
+    for episode in episodes:
+        if not episode.failed:
+            lowest[episode.env] = min(episode.total_reward, lowest.get(episode.env, episode.total_reward))
+    return [min(one.total_reward, lowest.get(one.env, 0.0)) if one.failed else one.total_reward for one in episodes]
 
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:

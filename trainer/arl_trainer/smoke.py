@@ -48,10 +48,10 @@ class PeakMemory:
 def run(config: Config) -> None:
     config, pretrained, ranks = launch.checked(config)
     config = replace(replace(config, "run", sinks=[]), "sft", steps=min(1, config.sft.steps))
-    config = replace(replace(config, "eval", episodes=4, samples=1), "checkpoint", keep=2)
+    config = replace(replace(config, "eval", episodes=4, samples=1, data=None), "checkpoint", keep=2)
     with ExitStack() as stack:
         player = stack.enter_context(open_player(config, pretrained, ranks))
-        preflight.check_first_tasks(player, config)
+        preflight.check_tasks(player, config)
         preflight.load_side_models(config, ranks.device)
         self_test.check_kernels(config, pretrained, ranks.device)
         stack.enter_context(ranks.connected())
@@ -70,7 +70,7 @@ def run(config: Config) -> None:
             with Run.opened(replace(config, "run", steps=steps), folder, ranks) as opened:
                 run_training(opened, parts)
             sums.append(_checksum(parts.learner))
-        parts.load(folder.checkpoint(1))
+        parts.load(folder.checkpoints.path(1))
         if _checksum(parts.learner) != sums[0]:
             raise UsageError("The checkpoint of step 1 did not bring back the weights of step 1.")
         parts.publish(1)  # vLLM cannot shut down in its sleep

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from arl_trainer.collect import Collector
 from arl_trainer.ranks import Ranks
 from arl_trainer.records import Collected
+from arl_trainer.redaction import scrubbed
 
 _BATCHES = TypeAdapter(list[Collected])
 _FILE = "batches.json"
@@ -29,9 +30,9 @@ class Supply:
     def take(self, step: int) -> Collected:
         if not self._lag:
             return self._collector.batch(step)
-        while len(self._ahead) < self._lag:  # only at the start of a run
+        while len(self._ahead) < self._lag:  # at the start of a run, or after an outage
             self._ahead.append(self._collector.batch(step + len(self._ahead)))
-        batch = self._ahead.popleft()
+        batch = self._ahead[0]  # it stays until it has been trained on, in case the run has to save before that
         batch = replace(batch, probe=self._collector.probe(step, batch))
         if self._ranks.is_first:
             self._playing = self._thread.submit(self._play, step + self._lag)
@@ -41,23 +42,28 @@ class Supply:
         """Wait until the engine is free, and return how long it played in the background."""
         if not self._lag:
             return None
-        batch, seconds = self._ranks.share(self._playing and self._playing.result())
+        self._ahead.popleft()
+        batch, seconds = self._ranks.agreed(self._played)
         self._ahead.append(batch)
         return float(seconds)
 
     def save(self, folder: Path) -> None:
         """The weights that played these batches are gone, so they belong to the checkpoint."""
         if self._lag and self._ranks.is_first:
-            (folder / _FILE).write_bytes(_BATCHES.dump_json(list(self._ahead)))
+            (folder / _FILE).write_text(scrubbed(_BATCHES.dump_json(list(self._ahead)).decode()), encoding="utf-8")
 
     def load(self, folder: Path) -> None:
         if self._lag:
             self._ahead = deque(_BATCHES.validate_json((folder / _FILE).read_bytes()))
 
     def close(self) -> None:
-        self._collector.player.abandoned = True
+        self._collector.player.retries.abandoned = True
         self._thread.shutdown()
-        self._collector.player.abandoned = False
+        self._collector.player.retries.abandoned = False
+
+    def _played(self) -> tuple[Collected, float]:
+        assert self._playing is not None
+        return self._playing.result()
 
     def _play(self, step: int) -> tuple[Collected, float]:
         began = time.perf_counter()

@@ -1,15 +1,21 @@
 """Which tasks a step gets, from which environment and at which stage. They follow from the seed and the step alone."""
 
+import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from pathlib import Path
 
+from arl_envs.splits import WHOLE
 from arl_trainer.config.schema import Config
-from arl_trainer.hosting.calls import EnvSpec
+from arl_trainer.hosting.calls import UNLIMITED, EnvSpec
 from arl_trainer.hosting.pool import Pool
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.seeds import derive_seed
+
+VALIDATION_EPISODES = 128
+SPARE = 8  # so many times the validation tasks are drawn, since some may turn out to be test tasks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,30 +62,70 @@ def rollouts(tasks: Sequence[Assignment], count: int) -> list[Assignment]:
 
 def evaluation_tasks(config: Config, pool: Pool) -> list[Assignment]:
     """The same tasks and sampling seeds at every step of every run, so that results compare."""
-    settings = config.eval
-    return [
-        source.assign(
-            number % pool.traits(source.env).num_tasks, derive_seed("eval", number + sample * settings.episodes)
-        )
-        for source in evaluation_sources(config)
-        for number in range(settings.episodes)
-        for sample in range(settings.samples)
-    ]
+    settings, assignments = config.eval, list[Assignment]()
+    for source in evaluation_sources(config):
+        total = pool.traits(source.env).num_tasks
+        if total == UNLIMITED:  # generated tasks, which stand in no order
+            tasks = list(range(settings.episodes))
+        else:
+            is_a_whole_file = source.env.split == WHOLE and Path(source.env.data or "").expanduser().is_file()
+            tasks = _evenly(
+                sample_of(total, total if is_a_whole_file else settings.episodes, "eval"), settings.episodes
+            )
+        assignments += [
+            source.assign(task, derive_seed("eval", number + sample * len(tasks)))
+            for number, task in enumerate(tasks)
+            for sample in range(settings.samples)
+        ]
+    return assignments
+
+
+def validation_tasks(
+    config: Config, pool: Pool, keep: Callable[[list[Assignment]], list[Assignment]]
+) -> list[Assignment]:
+    """The tasks that pick the best policy. `keep` takes the test tasks out of a draw."""
+    count, assignments = min(config.eval.episodes, VALIDATION_EPISODES), list[Assignment]()
+    tested = {(one.env, one.task) for one in evaluation_tasks(config, pool)}
+    for source in validation_sources(config):
+        drawn = sample_of(pool.traits(source.env).num_tasks, SPARE * count, "validation", in_order=False)
+        untested = [task for task in drawn if (source.env, task) not in tested] or drawn
+        candidates = [source.assign(task, 0) for task in untested]
+        kept = keep(candidates[:count])
+        if len(kept) < count:
+            kept += keep(candidates[count:])
+        tasks = _evenly([one.task for one in kept[:count] or candidates[:count]], count)
+        assignments += [source.assign(task, derive_seed("validation", number)) for number, task in enumerate(tasks)]
+    return assignments
+
+
+def sample_of(total: int, count: int, purpose: str, *, in_order: bool = True) -> list[int]:
+    """Each task has the same chance, wherever it stands in its split."""
+    tasks = random.Random(derive_seed(purpose)).sample(range(total), min(count, total))
+    return sorted(tasks) if in_order else tasks
 
 
 def evaluation_sources(config: Config) -> list[Source]:
     """[eval] overrides the first environment. Those mixed with it use their test split."""
     (first, *others), settings = _sources(config), config.eval
+    is_own_data = settings.data is not None and not _same_path(settings.data, first.env.data)
+    split = WHOLE if is_own_data and settings.split == "test" else settings.split
     options, data = first.env.options | settings.options, settings.data or first.env.data
-    env = replace(first.env, data=data, split=settings.split, options=options)
+    env = replace(first.env, data=data, split=split, options=options)
     first = replace(first, env=env, max_turns=settings.max_turns or first.max_turns)
     return [first, *(replace(other, env=replace(other.env, split="test")) for other in others)]
 
 
+def validation_sources(config: Config) -> list[Source]:
+    """As training has them at its last stage, with the first in eval.validation_split."""
+    first, *others = training_sources(config, sum(stage.steps for stage in config.curriculum.stages))
+    return [replace(first, env=replace(first.env, split=config.eval.validation_split)), *others]
+
+
 def every_source(config: Config) -> list[Source]:
-    """Of training at every stage, and of evaluation."""
+    """Of training at every stage, of evaluation and of validation."""
     steps = accumulate((stage.steps for stage in config.curriculum.stages), initial=0)
-    return [source for step in steps for source in training_sources(config, step)] + evaluation_sources(config)
+    training = [source for step in steps for source in training_sources(config, step)]
+    return training + evaluation_sources(config) + validation_sources(config)
 
 
 def _sources(config: Config) -> Iterator[Source]:
@@ -97,3 +143,12 @@ def _shares(weights: Sequence[float], count: int, seed: int) -> list[int]:
     offset = random.Random(derive_seed(seed, "mix")).random()
     bounds = [int(count * weight / sum(weights) + offset) for weight in accumulate(weights[:-1])]
     return [stop - start for start, stop in pairwise([0, *bounds, count])]
+
+
+def _evenly(tasks: list[int], count: int) -> list[int]:
+    """Every task equally often, and at least `count` in all."""
+    return tasks * math.ceil(count / len(tasks))
+
+
+def _same_path(one: str, other: str | None) -> bool:
+    return other is not None and Path(one).expanduser().resolve() == Path(other).expanduser().resolve()

@@ -22,6 +22,7 @@ def final_answer(value):
 
 class ToolMath(gymnasium.Env[str, str]):
     stop_pattern = r"```(?:python3?|py)[ \t]*\r?\n([\s\S]*?)```"
+    takes_whole_data = True
     call_timeout = 180  # the longest block, and then the grader
     instructions = (
         "Solve the problem step by step. To compute something, write a block that starts with ```python and ends "
@@ -41,20 +42,20 @@ class ToolMath(gymnasium.Env[str, str]):
         require(type(mask_void_turns) is bool, "mask_void_turns", mask_void_turns, "true or false")
         require_integer("min_level", min_level, 0, 100)
         require_integer("timeout", timeout, 1, 60)
-        require_extra("math", "math_verify")
+        require_extra("math", "latex2sympy2_extended")
         path = data_path("math", data)
         self._problems = [one for one in load(path, split) if split != "train" or one.level >= min_level]
         if not self._problems:
             raise SetupError(f"No training problem in {path} has a level of {min_level} or more. Lower min_level.")
         self.num_tasks, self._mask_void_turns = len(self._problems), mask_void_turns
-        self._sandbox = Sandbox(sandbox, Limits(seconds=timeout))
+        self._sandbox = Sandbox(sandbox, Limits(seconds=timeout), hidden=[path])
         self._grader = shared_grader(sandbox)
         self._grader.users.add(self)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         task = int(self.np_random.integers(self.num_tasks)) if seed is None else seed
         self._problem, self._history = self._problems[task % self.num_tasks], hashlib.sha256()
-        return self._problem.text, self._info(self._problem.text)
+        return self._problem.text, self._info(self._problem.key)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         action = action.encode(errors="replace").decode()
@@ -65,7 +66,7 @@ class ToolMath(gymnasium.Env[str, str]):
             result = self._sandbox.python(f"{_PRELUDE}exec(compile({block[1]!r}, '<code>', 'exec'))")
             observation, answer = self._describe(result), last_box(result.stdout) or answer
         void = not block and answer is None
-        won = bool(answer) and self._grader.equal(self._problem.answer, answer or "")
+        won = bool(answer) and self._grader.equal(self._problem.text, self._problem.answer, answer or "")
         info = self._info(action, observation) | {"valid": not void, "success": won}
         info["masked"] = void and self._mask_void_turns
         return observation, float(won), void or answer is not None, False, info

@@ -1,7 +1,7 @@
-"""Compares answers with math-verify, inside the sandbox.
+"""Grades answers. The expressions in them are compared inside the sandbox.
 
-math-verify hands parts of an answer to sympy's `parse_expr` and `sympify`, which call `eval`, and a short answer can
-take any amount of time and memory. Importing it is slow, so one process serves all the episodes of a worker.
+The parser hands parts of an answer to SymPy's `sympify`, which calls `eval`, and a short answer can take any amount of
+time and memory. Importing it is slow, so one process serves all the episodes of a worker.
 """
 
 import functools
@@ -11,26 +11,19 @@ import subprocess
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 from arl_envs.errors import SetupError
+from arl_envs.math.equivalence import is_right
 from arl_envs.sandbox import Limits, Sandbox, SandboxError, receive, stop
 
 CPU_SECONDS = 10.0  # not wall time, so that a busy host does not change a grade
 _WALL_SECONDS = 90
-_SERVER = r"""
-import json, logging, os, signal, sys
-from math_verify import parse, verify
+_SERVER = Path(__file__).with_name("symbolic.py").read_text(encoding="utf-8")
 
-logging.disable()
-replies = os.dup(1)
-os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-os.dup2(1, 2)
-for line in sys.stdin:
-    seconds, *answers = json.loads(line)
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # ends the process, even in native code
-    reference, answer = (parse("\\boxed{" + text + "}", parsing_timeout=None) for text in answers)
-    os.write(replies, b"1" if verify(reference, answer, timeout_seconds=None) else b"0")
-"""
+
+class _TooCostly(Exception):
+    """A comparison used up its CPU time."""
 
 
 class Grader:
@@ -40,18 +33,26 @@ class Grader:
         self._lock = threading.Lock()
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         try:
-            self.equal("1", "1")
+            self._ask("same_value", ["1", "1"])
         except SandboxError as error:
-            raise SetupError(f"{error}\nInstall math-verify in {sys.prefix}, which the sandbox can read.") from None
+            raise SetupError(
+                f"{error}\nInstall latex2sympy2-extended in {sys.prefix}, which the sandbox can read."
+            ) from None
 
-    def equal(self, reference: str, answer: str) -> bool:
-        """Raises when there is no verdict, so that the episode is left out instead of scored 0."""
+    def equal(self, problem: str, reference: str, answer: str) -> bool:
+        """An answer that is too costly to work out is wrong. If the sandbox itself fails, this raises."""
+        try:
+            return is_right(problem, reference, answer, self._ask)
+        except (_TooCostly, RecursionError):
+            return False
+
+    def _ask(self, function: str, arguments: list[str]) -> bool:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._stop()
                 self._process = self._sandbox.start([sys.executable, "-sP", "-c", _SERVER])
             try:
-                return self._ask(self._process, reference, answer)
+                return self._exchange(self._process, [CPU_SECONDS, function, arguments])
             except BaseException:
                 self._stop()  # a late verdict must not answer the next question
                 raise
@@ -62,18 +63,20 @@ class Grader:
             if not self.users:
                 self._stop()
 
-    def _ask(self, process: subprocess.Popen[bytes], reference: str, answer: str) -> bool:
+    def _exchange(self, process: subprocess.Popen[bytes], request: list[object]) -> bool:
         assert process.stdin
         assert process.stderr
-        process.stdin.write(f"{json.dumps([CPU_SECONDS, reference, answer])}\n".encode())
+        process.stdin.write(f"{json.dumps(request)}\n".encode())
         if verdict := receive(process, 1, _WALL_SECONDS):
             return verdict == b"1"
         try:
             status = process.wait(1)
         except subprocess.TimeoutExpired:
             status = None
-        if status in (None, -signal.SIGPROF, 128 + signal.SIGPROF):
-            raise TimeoutError(f"The grader ran out of time comparing {answer!r:.100} with {reference!r:.100}.")
+        if status is None:
+            raise TimeoutError(f"The grader gave no answer in {_WALL_SECONDS} seconds. The host may be overloaded.")
+        if status in (-signal.SIGPROF, 128 + signal.SIGPROF):
+            raise _TooCostly
         cause = process.stderr.read().decode(errors="replace")[-500:]
         raise SandboxError(f"The grader ended with status {status}. {cause}")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arl_envs.errors import SetupError, require
-from arl_envs.splits import SPLITS
+from arl_envs.splits import SPLITS, WHOLE
 from arl_envs.tables import Row, held_out, read_table, tables_in
 
 _NO_ANSWER = "there is no answer, and no solution with a \\boxed{...}. Add one, or remove the row."
@@ -40,8 +40,10 @@ def last_box(text: str) -> str | None:
 
 
 def load(path: Path, split: str) -> tuple[Problem, ...]:
+    if split == WHOLE and path.is_dir():
+        split = "test"
     if not path.is_dir():
-        require(split in SPLITS, "split", split, "train or test, since the data is one file")
+        require(split in (*SPLITS, WHOLE), "split", split, "train or test, since the data is one file")
     files = tables_in(path) if path.is_dir() else {"": path}
     if path.is_dir() and split not in files:
         raise SetupError(
@@ -56,6 +58,8 @@ def _load(versions: tuple[tuple[str, Path, int], ...], split: str) -> tuple[Prob
     files = {name: file for name, file, _ in versions}
     if "" in files:
         problems = _read(files[""])
+        if split == WHOLE:
+            return problems
         test = held_out((problem.key for problem in problems), files[""])
         return tuple(problem for problem in problems if (problem.key in test) == (split == "test"))
     problems = _read(files[split])
@@ -90,5 +94,6 @@ def _problem(row: Row) -> Problem:
         raise row.error(_NO_ANSWER)
     if dollars := re.fullmatch(r"\$+([^$]+)\$+", answer):
         answer = dollars[1]
-    level = re.search("[0-9]+", str(row.cells.get("level", "")))  # 3, or "Level 3"
+    row.refuse_decimal_comma("answer")
+    level = re.search(r"\d{1,9}", str(row.cells.get("level", "")))  # 3, or "Level 3"
     return Problem(text, answer, solution, row.text("subject", "").strip(), int(level[0]) if level else 0)

@@ -1,19 +1,26 @@
 """The episode: text commands on a copy of the repository, then hidden tests."""
 
+import functools
 import os
 import re
 import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 from arl_envs.errors import SetupError, require, require_integer
-from arl_envs.resources import cache_folder, data_path, require_extra
+from arl_envs.resources import cache_folder, data_path
 from arl_envs.sandbox import Sandbox, shorten
-from arl_envs.swegym.instances import load
-from arl_envs.swegym.prepare import prepare
-from arl_envs.swegym.workspace import GRADING_SECONDS, Workspace, sweep
+from arl_envs.swegym.checks import checked
+from arl_envs.swegym.instances import Instance, load
+from arl_envs.swegym.prepare import Prepared, prepare
+from arl_envs.swegym.verdict import Baseline, judged
+from arl_envs.swegym.workspace import DISK_BYTES, GRADING_SECONDS, Overfull, Workspace, sweep
 
+MOST_CHECKS = 8  # at one time, each of which may take 4 GiB
 _OUTPUT_LENGTH = 8000
 _COMMANDS = """\
 shell COMMAND
@@ -38,6 +45,7 @@ _EDIT = re.compile(r"edit ([^\n]+)\n<{7} SEARCH\n(.+?)\n={7}\n(?:(.*)\n)?>{7} RE
 
 
 class SweGym(gymnasium.Env[str, str]):
+    takes_whole_data = True
     call_timeout = GRADING_SECONDS + 300
     instructions = f"Change the repository's code to resolve the issue. Give one command a turn:\n\n{_COMMANDS}"
 
@@ -51,13 +59,12 @@ class SweGym(gymnasium.Env[str, str]):
     ) -> None:
         require(reward in ("binary", "ratio"), "reward", reward, "binary or ratio")
         require_integer("timeout", timeout, 1, GRADING_SECONDS)
-        require_extra("swegym", "filelock")
         Sandbox(sandbox)  # refuses before anything is downloaded
         if not shutil.which("git", path="/usr/local/bin:/usr/bin:/bin"):
             raise SetupError("swegym needs the system's git. Install it with `apt install git`.")
-        self._instances, cache = load(data_path("swegym", data), split), cache_folder("swegym").absolute()
-        self._prepared = [prepare(instance, cache) for instance in self._instances]
-        self.num_tasks, self._pays_ratio = len(self._instances), reward == "ratio"
+        path = data_path("swegym", data).absolute()
+        self._tasks = _usable(load(path, split), path, cache_folder("swegym").absolute(), sandbox)
+        self.num_tasks, self._pays_ratio = len(self._tasks), reward == "ratio"
         self._kind, self._timeout = sandbox, timeout
         self._workspace: Workspace | None = None
         sweep()
@@ -65,21 +72,24 @@ class SweGym(gymnasium.Env[str, str]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         task = (int(self.np_random.integers(self.num_tasks)) if seed is None else seed) % self.num_tasks
         self.close()
-        self._instance, self._workspace = (
-            self._instances[task],
-            Workspace(self._kind, self._prepared[task], self._timeout),
-        )
+        self._instance, prepared, self._baseline = self._tasks[task]
+        self._workspace = Workspace(self._kind, prepared, self._timeout)
         self._first_state = self._state = self._workspace.on_tree("state")
         return self._instance.statement, self._info()
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if self._workspace is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        if action.strip() == "submit":
-            return self._submit(self._workspace)
-        valid, observation = self._obey(self._workspace, action.strip())
-        if valid and not action.lstrip().startswith("view"):
-            self._state = self._workspace.on_tree("state")
+        try:
+            if action.strip() == "submit":
+                return self._submit(self._workspace)
+            valid, observation = self._obey(self._workspace, action.strip())
+            if valid and not action.lstrip().startswith("view"):
+                self._state = self._workspace.on_tree("state")
+        except Overfull:
+            self.close()
+            observation = f"The repository grew by more than {DISK_BYTES >> 20} MiB, which ends the task."
+            return observation, 0.0, True, False, self._info() | {"valid": False, "success": False, "score": 0.0}
         observation = observation.encode(errors="replace").decode()  # a file's name may be any bytes
         return observation, 0.0, False, False, self._info() | {"valid": valid, "success": False, "score": 0.0}
 
@@ -102,6 +112,8 @@ class SweGym(gymnasium.Env[str, str]):
         if re.match(r"shell\s", action):
             result = workspace.shell(action.removeprefix("shell"))
             ending = f"Stopped after {self._timeout} seconds." if result.timed_out else f"Exit status {result.status}."
+            if result.exceeded:
+                ending = result.stderr.strip()
             return True, f"{shorten(result.stdout.rstrip(), _OUTPUT_LENGTH)}\n{ending}".lstrip("\n")
         if match := _VIEW.fullmatch(action):
             return workspace.tool("view", path=match[1].strip(), first=int(match[2] or 1), last=int(match[3] or 0))
@@ -114,13 +126,31 @@ class SweGym(gymnasium.Env[str, str]):
     def _submit(self, workspace: Workspace) -> tuple[str, float, bool, bool, dict[str, Any]]:
         tests = self._instance.tests
         try:
-            passed = workspace.grade(self._instance.patch, self._instance.test_patch, tests)
+            passed, objection = judged(workspace.run_tests(self._instance), self._baseline, tests)
         finally:
             self.close()  # the tree now holds the hidden tests
-        won, score = passed == len(tests), passed / len(tests)
+        won = passed == len(tests)
+        score = max(0, passed - self._baseline.passing) / (len(tests) - self._baseline.passing)
         info = self._info() | {"valid": True, "success": won, "score": score}
-        return f"{passed} of {len(tests)} tests pass.", score if self._pays_ratio else float(won), True, False, info
+        verdict = f"No test counts, since {objection}." if objection else f"{passed} of {len(tests)} tests pass."
+        return verdict, score if self._pays_ratio else float(won), True, False, info
 
     def _info(self) -> dict[str, Any]:
         instance = self._instance
         return {"task": instance.statement, "task_type": instance.repo, "state": f"{instance.name} {self._state}"}
+
+
+@functools.cache
+def _usable(
+    instances: tuple[Instance, ...], data: Path, cache: Path, sandbox: str
+) -> list[tuple[Instance, Prepared, Baseline]]:
+    prepared = [prepare(instance, cache, data) for instance in instances]
+    with ThreadPoolExecutor(min(MOST_CHECKS, len(os.sched_getaffinity(0)))) as threads:
+        baselines = list(threads.map(functools.partial(checked, kind=sandbox, cache=cache), instances, prepared))
+    tasks = list(zip(instances, prepared, baselines, strict=True))
+    faults = [f"The instance {instance.name} is left out: {one.fault}." for instance, _, one in tasks if one.fault]
+    if len(faults) == len(tasks):
+        raise SetupError("\n".join([f"No instance of this split of {data} can be used.", *faults[:10]]))
+    for fault in faults:
+        warnings.warn(fault, stacklevel=1)
+    return [(instance, files, baseline) for instance, files, baseline in tasks if not baseline.fault]

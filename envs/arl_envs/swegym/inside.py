@@ -1,4 +1,4 @@
-"""Every operation on an episode's tree. This file runs inside the sandbox, so links in the tree lead nowhere.
+"""Every change to an episode's tree. This file runs inside the sandbox, so links in the tree lead nowhere.
 
 It uses the instance's interpreter, which may be as old as Python 3.8. The request is JSON on standard input, and the
 tree is the working directory.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -16,7 +17,6 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 _IGNORED = {".git", "__pycache__", ".pytest_cache"}
 _CONFIGURATION = re.compile(
@@ -76,19 +76,43 @@ def edit(path: str, old: str, new: str) -> str:
     return f"Edited {path} at line {len((data[: data.index(before)] + b'.').splitlines())}."
 
 
-def rebuild(start: str, patch: str, test_patch: str) -> None:
-    """Make the tree to grade: a fresh copy, the agent's changes to the source, and the hidden tests."""
-    fixed, hidden = _touched(patch), _touched(test_patch)
-    # A new module at the top of the import path could stand in for pytest, or for a package that the tests use.
-    known = {_top(name) for name in [*_listing(start), *fixed]}
+def apply(patch: str) -> None:
+    result = subprocess.run(["git", "apply", "-"], input=f"{patch}\n".encode(), capture_output=True, check=False)
+    if result.returncode:
+        raise ValueError(result.stderr.decode(errors="replace").strip())
+
+
+def rebuild(start: str, patch: str, test_patch: str, control: str, files: list[str]) -> None:
+    """Make the tree to grade: a fresh copy, the agent's changes to the source, and the hidden tests.
+
+    Each of `files` also gets a test named `control`, which fails.
+    """
+    fixed, hidden, original = _touched(patch), _touched(test_patch), _listing(start)
+    tests = _test_files(original, fixed, hidden)
+    test_folders = {str(folder) for name in tests for folder in Path(name).parents if _TESTS.search(str(folder))}
+    test_modules = {os.path.splitext(name)[0] for name in tests} | test_folders
+    known = {_top(name) for name in [*original, *fixed]}
+
+    def is_source(name: str) -> bool:
+        if name in tests or _CONFIGURATION.search(name):
+            return False
+        if name in original or name in fixed:
+            return True
+        # A new module must not stand in for one that the tests import.
+        places = {name.split(".")[0], os.path.splitext(name)[0], *map(str, Path(name).parents)}
+        return not places & test_modules and (_top(name) in known or not _is_taken(_top(name)))
+
     kept = {}
     for name, mode in _changes(start).items():
-        is_test = name in hidden or (_TESTS.search(name) and name not in fixed)
-        if _top(name) in known and not is_test and not _CONFIGURATION.search(name):
+        if is_source(name):
             with contextlib.suppress(OSError):
                 kept[name] = mode, Path(name).read_bytes() if stat.S_ISREG(mode) else None
     restore(start)
-    subprocess.run(["git", "apply", "-"], input=f"{test_patch}\n".encode(), check=True)
+    apply(test_patch)
+    for name in files:
+        if name.endswith(".py") and os.path.isfile(name):
+            with open(name, "a") as file:
+                file.write(f"\n\ndef {control}():\n    assert len({control!r}) == 3\n")
     for name in kept:
         with contextlib.suppress(OSError):
             os.unlink(name)
@@ -100,29 +124,23 @@ def rebuild(start: str, patch: str, test_patch: str) -> None:
                 os.chmod(name, 0o644 | mode & 0o111)
 
 
-def grade(tests: list[str]) -> int:
-    """How many of the tests pass. Results come from pytest's hooks, since the code under test can print anything."""
-    import pytest
+def seals(start: str, patch: str, test_patch: str) -> dict[str, list[int]]:
+    """For the tests' code and configuration: what changes if a file is written to, even if it is then put back."""
+    tests = _test_files(_listing(start), _touched(patch), _touched(test_patch))
+    names = [name for name in _listing(".") if (name in tests and name.endswith(".py")) or _CONFIGURATION.search(name)]
+    return {name: [os.lstat(name).st_ino, os.lstat(name).st_ctime_ns] for name in names}
 
-    passed: set[str] = set()
-    failed: set[str] = set()
 
-    class Recorder:
-        def pytest_runtest_logreport(self, report: Any) -> None:
-            # SWE-Gym's lists cut an id at its first space, and count an expected failure as a pass.
-            names = report.nodeid, report.nodeid.split()[0]
-            if report.failed:
-                failed.update(names)
-            elif report.when == "call" and (report.passed or hasattr(report, "wasxfail")):
-                passed.update(names)
+def _test_files(original: dict[str, int], fixed: set[str], hidden: set[str]) -> set[str]:
+    return {name for name in original if _TESTS.search(name) and name not in fixed} | hidden
 
-    sys.path[:0] = [os.path.abspath(folder) for folder in (".", "src")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path[:2])  # for tests that start Python
-    files = sorted({file for test in tests if os.path.isfile(file := test.partition("::")[0])})
-    if files:
-        options = ["--rootdir=.", "--tb=no", "--maxfail=0", "--continue-on-collection-errors"]
-        pytest.main([*options, *files], plugins=[Recorder()])
-    return sum(test in passed and test not in failed for test in tests)
+
+def _is_taken(top: str) -> bool:
+    """Whether Python or an installed package has a module of this name."""
+    module = os.path.basename(top).split(".")[0]
+    if module in ("sitecustomize", "usercustomize"):
+        return True
+    return module.isidentifier() and (module in sys.modules or importlib.util.find_spec(module) is not None)
 
 
 def _read(path: str) -> bytes:
@@ -174,16 +192,13 @@ def _changes(start: str) -> dict[str, int]:
 
 def main() -> None:
     operation, arguments = json.load(sys.stdin)
-    reply = os.dup(1)
-    os.dup2(2, 1)  # what tests print stays out of the reply
     try:
         value, done = globals()[operation](**arguments), True
     except (OSError, ValueError, MemoryError) as error:
         value, done = str(error) or type(error).__name__, False
     if isinstance(value, str) and len(value) > 8000:
         value = f"{value[:4000]}\n[...]\n{value[-4000:]}"
-    os.write(reply, json.dumps([done, value]).encode())
-    os._exit(0)  # tests may leave threads running
+    print(json.dumps([done, value]))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arl_envs.errors import SetupError, require
-from arl_envs.splits import SPLITS
+from arl_envs.splits import SPLITS, WHOLE
 from arl_envs.tables import Row, held_out, read_table, tables_in
 
 
@@ -18,7 +18,8 @@ class Instance:
     statement: str
     patch: str
     test_patch: str
-    tests: tuple[str, ...]
+    tests: tuple[str, ...]  # all that must pass
+    to_fix: tuple[str, ...]  # those of them that fail before the patch
     sdist: str  # name==version, or empty for the repository
     digest: str  # the sdist's SHA-256, or the commit
     requirements: Path
@@ -26,7 +27,7 @@ class Instance:
 
 
 def load(path: Path, split: str) -> tuple[Instance, ...]:
-    require(split in SPLITS, "split", split, "train or test")
+    require(split in (*SPLITS, WHOLE), "split", split, "train or test")
     file = tables_in(path).get("instances") if path.is_dir() else path
     if file is None:
         raise SetupError(f"{path} has no instances.jsonl, .json, .csv or .parquet. Add it, or give the file as data.")
@@ -36,6 +37,8 @@ def load(path: Path, split: str) -> tuple[Instance, ...]:
 @functools.lru_cache(maxsize=16)
 def _load(file: Path, version: int, split: str) -> tuple[Instance, ...]:
     instances = [_instance(row, file.parent) for row in read_table(file)]
+    if split == WHOLE:
+        return tuple(instances)
     test = held_out((instance.name for instance in instances), file)
     return tuple(instance for instance in instances if (instance.name in test) == (split == "test"))
 
@@ -64,6 +67,7 @@ def _instance(row: Row, folder: Path) -> Instance:
         patch=row.text("patch", ""),
         test_patch=row.text("test_patch"),
         tests=tests,
+        to_fix=tuple(row.items("fail_to_pass")),
         sdist=sdist,
         digest=digest.lower(),
         requirements=requirements,

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import shutil
+import site
 import subprocess
 import tarfile
 import tempfile
@@ -13,7 +14,9 @@ from pathlib import Path
 
 from arl_envs.errors import SetupError
 from arl_envs.swegym.instances import Instance
+from arl_envs.usage import folder_bytes
 
+_PYTEST_NEEDS = {"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pygments", "tomli", "exceptiongroup"}
 # With a fixed author and date, `git log` reads the same on every machine.
 _COMMITTER = {
     f"GIT_{role}_{key}": value
@@ -27,19 +30,36 @@ class Prepared:
     tree: Path
     venv: Path
     base_python: Path  # the installation that the venv links to
+    hidden: tuple[Path, ...]  # from the agent, since they may hold the fix
+    tree_bytes: int
 
 
 @functools.cache
-def prepare(instance: Instance, cache: Path) -> Prepared:
+def prepare(instance: Instance, cache: Path, data: Path) -> Prepared:
     try:
         base, version = _interpreter(instance.python)
         key = hashlib.sha256(f"{base} {version} {instance.requirements.read_text('utf-8-sig')}".encode()).hexdigest()
         venv = _once(cache / f"venv-{key[:16]}", lambda folder: _build_venv(instance, folder))
         tree = _once(cache / f"tree-{instance.digest}", lambda folder: _build_tree(instance, venv, folder))
-        _run("git", "apply", "--check", "-", cwd=tree, stdin=instance.test_patch + "\n")
     except (SetupError, OSError, UnicodeError, tarfile.TarError) as error:
         raise SetupError(f"The instance {instance.name} could not be prepared. {error}") from None
-    return Prepared(tree, venv, Path(base))
+    hidden = (*_host_packages(Path(base)), *_installed_copies(tree, venv), cache, data)
+    return Prepared(tree, venv, Path(base), hidden, folder_bytes(tree))
+
+
+@functools.cache
+def _host_packages(base: Path) -> list[Path]:
+    """Any of these may hold a later release of the repository."""
+    roots = {base, Path("/usr"), Path("/usr/local")}
+    patterns = "lib*/python*/*-packages", "share/python-wheels", "pkgs", "envs", "src"
+    places = [place for root in roots for pattern in patterns for place in root.glob(pattern)]
+    return [*places, *map(Path, site.getsitepackages())]
+
+
+def _installed_copies(tree: Path, venv: Path) -> list[Path]:
+    """A requirement may have brought in the repository's own package."""
+    own = {file.parent.name for folder in (tree, tree / "src") for file in folder.glob("*/__init__.py")}
+    return [copy for name in sorted(own - _PYTEST_NEEDS) for copy in venv.glob(f"lib/python*/site-packages/{name}")]
 
 
 def _once(folder: Path, build: Callable[[Path], None]) -> Path:
@@ -98,9 +118,7 @@ def _check_out(instance: Instance, scratch: Path) -> Path:
     return tree
 
 
-def _run(
-    *command: str | Path, cwd: Path | None = None, stdin: str = "", variables: dict[str, str] | None = None
-) -> str:
+def _run(*command: str | Path, cwd: Path | None = None, variables: dict[str, str] | None = None) -> str:
     # A git hook exports the first three, which would point git at the user's own repository.
     unwanted = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "PYTHONPATH"
     inherited = {name: value for name, value in os.environ.items() if name not in unwanted}
@@ -108,7 +126,7 @@ def _run(
         ["setpriv", "--pdeathsig", "KILL", *command],
         cwd=cwd,
         env=inherited | (variables or {}),
-        input=stdin,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
         errors="replace",

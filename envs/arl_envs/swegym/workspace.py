@@ -4,17 +4,25 @@ import contextlib
 import fcntl
 import json
 import os
+import secrets
+import signal
 import subprocess
 import tempfile
 import weakref
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from arl_envs.sandbox import Limits, Result, Sandbox, SandboxError
+from arl_envs.swegym.instances import Instance
 from arl_envs.swegym.prepare import Prepared
+from arl_envs.swegym.verdict import Observed, observed
 
 GRADING_SECONDS = 600
+DISK_BYTES = 2**29
 _INSIDE = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
+_WITNESS = Path(__file__).with_name("witness.py").read_text(encoding="utf-8")
 _PREFIX = "arl-swegym-"
 _VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "1",  # bytecode would hide an edit of the same size within the same second
@@ -26,20 +34,19 @@ _VARIABLES = {
 }
 
 
+class Overfull(Exception):
+    """The tree has outgrown its limit."""
+
+
 class Workspace:
     def __init__(self, kind: str, prepared: Prepared, timeout: int) -> None:
         self._start, self._python = str(prepared.tree), str(prepared.venv / "bin/python")
         readable = prepared.tree, prepared.venv, prepared.base_python
         variables = _VARIABLES | {"PATH": f"{prepared.venv}/bin:/usr/local/bin:/usr/bin:/bin"}
-        self._shell, self._tools = (
-            Sandbox(
-                kind,
-                Limits(seconds=seconds, memory=2**32, disk=2**29, output=2**17, processes=256),
-                readable=readable,
-                variables=variables,
-            )
-            for seconds in (timeout, GRADING_SECONDS)
-        )
+        limits = Limits(memory=2**32, disk=DISK_BYTES, checked_out=prepared.tree_bytes, processes=256)
+        sandbox = partial(Sandbox, kind, readable=readable, hidden=prepared.hidden, variables=variables)
+        self._shell = sandbox(replace(limits, seconds=timeout, output=2**17))
+        self._tools = sandbox(replace(limits, seconds=GRADING_SECONDS, output=2**24))
         private = Path(tempfile.mkdtemp(prefix=_PREFIX))
         lock = os.open(private, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)  # held while this process lives, which tells `sweep` to stay away
@@ -51,11 +58,18 @@ class Workspace:
     def shell(self, script: str) -> Result:
         # The script comes on standard input, since an argument's length is limited.
         launch = 'export PYTHONPATH="$PWD:$PWD/src"; script=$(cat); exec 2>&1; eval "$script"'
-        return self._shell.run(["bash", "-c", launch], stdin=script, folder=self._tree)
+        result = self._shell.run(["bash", "-c", launch], stdin=script, folder=self._tree)
+        if result.exceeded == "disk":
+            raise Overfull
+        return result
 
     def tool(self, operation: str, **arguments: Any) -> tuple[bool, Any]:
         """Whether a function of inside.py succeeded, and its value or its complaint."""
-        result = self._call(operation, arguments)
+        result = self._python_run(_INSIDE, [operation, arguments])
+        if result.exceeded == "disk":
+            raise Overfull
+        if result.timed_out:
+            raise TimeoutError(f"The workspace's {operation} took over {self._tools.limits.seconds} seconds.")
         if result.status or not result.stdout:
             raise SandboxError(f"The workspace's {operation} ended with status {result.status}: {result.stderr[-999:]}")
         done, value = json.loads(result.stdout)
@@ -68,21 +82,31 @@ class Workspace:
             raise SandboxError(f"The workspace's {operation} failed: {value}")
         return value
 
-    def grade(self, patch: str, test_patch: str, tests: tuple[str, ...]) -> int:
-        self.on_tree("rebuild", patch=patch, test_patch=test_patch)
-        result = self._call("grade", {"tests": tests})
-        if result.status == 128 + 9:
-            raise SandboxError("The tests were killed, perhaps because the host ran out of memory.")
-        # Otherwise, a run without a count was ended by the agent's code.
-        counts = {json.dumps([True, count]): count for count in range(len(tests) + 1)}
-        return counts.get(result.stdout, 0)
-
-    def _call(self, operation: str, arguments: dict[str, Any]) -> Result:
-        request = json.dumps([operation, arguments])
-        result = self._tools.run([self._python, "-IB", "-c", _INSIDE], stdin=request, folder=self._tree)
+    def run_tests(self, instance: Instance) -> Observed:
+        """Run the hidden tests on the source as it stands. The tree then holds them, so the episode cannot go on."""
+        patches = {"patch": instance.patch, "test_patch": instance.test_patch}
+        key, control = secrets.token_hex(16), f"test_{secrets.token_hex(6)}"
+        self.on_tree("rebuild", **patches, control=control, files=_files_of(instance.to_fix))
+        seals = self.on_tree("seals", **patches)
+        request = {"key": key, "files": _files_of(instance.tests), "test_files": list(seals)}
+        result = self._python_run(_WITNESS, request)
+        if result.status == 128 + signal.SIGKILL and not (result.exceeded or result.timed_out):
+            result = self._python_run(_WITNESS, request)  # the host may have run out of memory
         if result.timed_out:
-            raise TimeoutError(f"The workspace's {operation} took over {self._tools.limits.seconds} seconds.")
-        return result
+            return Observed(cut_short=f"the tests took over {self._tools.limits.seconds:g} seconds")
+        if result.exceeded:
+            return Observed(cut_short=f"the tests took too much {result.exceeded}")
+        run = observed(result.stdout, key, control)
+        readable, after = self.tool("seals", start=self._start, **patches)
+        written = {f"the file {name}" for name, seal in seals.items() if not readable or after.get(name) != seal}
+        return replace(run, changes=run.changes | written)
+
+    def _python_run(self, program: str, request: Any) -> Result:
+        return self._tools.run([self._python, "-IB", "-c", program], stdin=json.dumps(request), folder=self._tree)
+
+
+def _files_of(tests: tuple[str, ...]) -> list[str]:
+    return sorted({test.partition("::")[0] for test in tests})
 
 
 def sweep() -> None:

@@ -55,7 +55,7 @@ def view(episode: Episode, config: Config, *, scale: float = 1.0) -> EpisodeView
         goal=episode.goal,
         turns=turns,
         last_observation=episode.last_observation,
-        success=episode.success,
+        success=bool(episode.success),
         total_reward=scale * episode.total_reward,
     )
 

@@ -49,20 +49,31 @@ _COMMON: dict[str, Any] = {
     "epochs": 1,
 }
 
-_GSPO = {"objective": "gspo", "aggregation": "seq-mean-token-mean", "clip_low": 0.003, "clip_high": 0.004}
+# _COMMON holds ARLArena's settings. These take its additions to the published methods away again.
+_PLAIN = {
+    "pool": "episodes",
+    "dual_clip": None,
+    "kl_coef": 0.0,
+    "entropy_coef": 0.0,
+    "reward_scale": 1.0,
+    "format_penalty": 0.0,
+}
+_DAPO_SAMPLING = {"filter": "dynamic", "filter_after": 0, "max_rounds": 10, "length_penalty": 1.0}
+_BY_SEQUENCE = {"aggregation": "seq-mean-token-mean"}
+_GSPO = _BY_SEQUENCE | {"objective": "gspo"}
 _CISPO = {"objective": "cispo", "clip_low": 1.0}
 _GUIDE = {"reward_scale": 1.0, "entropy_coef": 0.0, "format_penalty": 0.0}
 _RAGEN = {"estimator": "gae", "reward_scale": 1.0, "kl_coef": 0.0}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "sampo": _GSPO | {"estimator": "gigpo", "filter": "dynamic"},
-    "grpo": {},
-    "dr-grpo": {"aggregation": "seq-mean-token-const", "estimator": "dr-grpo", "kl_coef": 0.0},
-    "dapo": {"clip_high": 0.28, "filter": "dynamic"},
-    "gspo": _GSPO,
-    "cispo": _CISPO,
+    "sampo": _GSPO | {"clip_low": 0.003, "clip_high": 0.004, "estimator": "gigpo", "filter": "dynamic"},
+    "grpo": _PLAIN | _BY_SEQUENCE | {"kl_coef": 0.04},
+    "dr-grpo": _PLAIN | {"aggregation": "seq-mean-token-const", "estimator": "dr-grpo"},
+    "dapo": _PLAIN | _DAPO_SAMPLING | {"clip_high": 0.28},
+    "gspo": _PLAIN | _GSPO | {"clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": _PLAIN | _DAPO_SAMPLING | _CISPO,
     "cispo-masked": _CISPO | {"seq_mask_delta": 0.003},
-    "sapo": {"objective": "sapo"},
+    "sapo": _PLAIN | _BY_SEQUENCE | {"objective": "sapo"},
     "gigpo": {"estimator": "gigpo"},
     "empg": {"estimator": "empg"},
     "ppo": _GUIDE | {"estimator": "gae", "reward_kl_coef": 0.01, "kl_coef": 0.0},
@@ -87,3 +98,10 @@ def preset_values(name: str, given: Mapping[str, Any] | None = None) -> dict[str
     if estimator != "strata" and values["filter"] == "farthest-point":
         values["filter"] = "none"
     return values
+
+
+def length_defaults(name: str, max_tokens: int) -> dict[str, Any]:
+    """DAPO's penalty rises over the last fifth of the reply limit. A limit under 5 tokens has no such part."""
+    if not PRESETS.get(name, {}).get("length_penalty"):
+        return {}
+    return {"length_buffer": max_tokens // 5} if max_tokens >= 5 else {"length_penalty": 0.0, "length_buffer": 1}

@@ -9,10 +9,12 @@ from arl_trainer.config.flags import assign, toml_value
 from arl_trainer.errors import UsageError
 from arl_trainer.hosting.calls import EnvSpec
 from arl_trainer.hosting.pool import declared
+from arl_trainer.redaction import remember_secrets
 from arl_trainer.terminal import printable
 from arl_trainer.trial.inspection import inspect_environment
 
 TIMEOUT = 30.0  # shorter than training's, as someone is waiting
+MOST_TASKS = 100_000
 _OPTION = "--env.options."
 
 
@@ -31,10 +33,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--env.timeout", dest="timeout", type=float, metavar="SECONDS", help=waiting)
     parser.add_argument("--eval.split", dest="split", default="test", metavar="NAME", help="(default test)")
     options, rest = _take_options(arguments)
+    remember_secrets({"options": options})
     given = parser.parse_args(rest)
     for flag, value in (("tasks", given.tasks), ("env.max_turns", given.max_turns), ("env.timeout", given.timeout)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"--{flag} is {value}, but must be a number above 0.")
+    if given.tasks > MOST_TASKS:
+        raise UsageError(f"--tasks is {given.tasks}, and the limit is {MOST_TASKS:,}.")
     if given.env.endswith((".py", ".toml")):
         raise UsageError(f"{given.env} names no class. Write the environment as path/to/file.py:Class.")
     if given.split == "train":

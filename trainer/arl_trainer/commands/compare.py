@@ -1,5 +1,6 @@
 """`arl compare`."""
 
+import re
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -15,16 +16,18 @@ def main(arguments: list[str]) -> None:
     description = "Group runs that differ only by seed, and compare each group with the first. The runs may be live."
     parser = ArgumentParser("arl compare", description=description, allow_abbrev=False)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    parser.add_argument("--metric", default="eval/success", help="a key of metrics.jsonl. By default eval/success")
+    parser.add_argument("--metric", help="a key of metrics.jsonl. By default eval/success, or else eval/return")
     parser.add_argument("--step", help="a step, or last for each run's own. By default the last that all runs have")
     parser.add_argument("--out", default="compare.png", metavar="FILE", help="the plots. By default compare.png")
     given = parser.parse_intermixed_args(arguments)
     out = Path(given.out).expanduser()
     if out.suffix.lower() not in FORMATS:
         raise UsageError(f"--out is {out}, but must name a file that ends in one of {', '.join(FORMATS)}.")
-    if given.step not in (None, "last") and not given.step.isdecimal():
+    if given.step not in (None, "last") and not re.fullmatch(r"\d{1,10}", given.step):
         raise UsageError(f"--step is {given.step!r}, but must be a step's number, or last.")
-    runs, notes = _read(given.runs, given.metric)
+    runs = [RunLog.read(folder) for folder in given.runs]
+    metric = given.metric or ("eval/return" if any(run.score == "return" for run in runs) else "eval/success")
+    runs, notes = _with_metric(runs, metric)
 
     from arl_trainer.reports.comparison import common_step, describe
     from arl_trainer.reports.groups import group_runs
@@ -34,15 +37,14 @@ def main(arguments: list[str]) -> None:
     step = None
     if given.step != "last":
         wanted = None if given.step is None else int(given.step)
-        step = common_step([run for group in groups for run in group.runs], given.metric, wanted, notes)
-    print(*describe(groups, given.metric, step), *map(printable, notes), sep="\n")
-    write_output(out, encoded(comparison_figure(groups, given.metric, step), out.suffix.lower()[1:]))
+        step = common_step([run for group in groups for run in group.runs], metric, wanted, notes)
+    print(*describe(groups, metric, step), *map(printable, notes), sep="\n")
+    write_output(out, encoded(comparison_figure(groups, metric, step), out.suffix.lower()[1:]))
     print(printable(f"The plots are in {out}"))
 
 
-def _read(folders: list[str], metric: str) -> tuple[list[RunLog], list[str]]:
+def _with_metric(runs: list[RunLog], metric: str) -> tuple[list[RunLog], list[str]]:
     """The runs that have the metric, and notes on the rest."""
-    runs = [RunLog.read(folder) for folder in folders]
     if not any(run.curve(metric) for run in runs):
         known = sorted({key for run in runs for row in run.metrics.values() for key in row if row[key] is not None})
         raise UsageError(f"No run has {metric}. {suggest(metric, known) if known else 'Wait for a step to finish.'}")

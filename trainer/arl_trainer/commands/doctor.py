@@ -28,6 +28,7 @@ PINS = {
     "liger-kernel": "0.8.7",
 }
 GIB = 2**30
+MOST_RANKS = 2**20
 
 
 def main(arguments: list[str]) -> None:
@@ -37,9 +38,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--ranks", type=int, help="how many ranks the run will have. By default one for each GPU here")
     parser.add_argument("--smoke", action="store_true", help="then run two steps and a resume on this node")
     given, flags = parser.parse_known_args(arguments)
-    if given.ranks is not None and given.ranks < 1:
-        raise UsageError(f"--ranks is {given.ranks}, but a run has at least one.")
-    config = load_config(given.config, flags)
+    if given.ranks is not None and not 1 <= given.ranks <= MOST_RANKS:
+        raise UsageError(f"--ranks is {given.ranks}, but must be from 1 to {MOST_RANKS:,}.")
+    config = load_config(given.config, flags, resuming=True)
 
     import torch
 
@@ -99,7 +100,7 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
 
     def environment() -> None:
         with open_player(config, pretrained, ranks) as player:
-            preflight.check_first_tasks(player, config)
+            preflight.check_tasks(player, config)
 
     print(f"Checks, for {ranks.size} rank(s)")
     layout = f"layout TP {learner.tp} × PP {learner.pp} × DP {ranks.size / (learner.tp * learner.pp):g}"

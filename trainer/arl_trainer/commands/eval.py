@@ -2,14 +2,15 @@
 
 import json
 import os
-import sys
 from argparse import ArgumentParser
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from arl_trainer.errors import UsageError
-from arl_trainer.terminal import printable
+from arl_trainer.redaction import redacted
+from arl_trainer.runs.journal import failure_message
+from arl_trainer.tasks import evaluation_tasks
+from arl_trainer.terminal import notify, output_to_stderr
 from arl_trainer.trial.results import FORMAT_VERSION, results, table
 from arl_trainer.trial.subject import WEIGHTS_HELP, Subject, is_config, is_run, is_set, of_config, of_run
 
@@ -33,12 +34,12 @@ def main(arguments: list[str]) -> None:
     if file and (file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK)):
         raise UsageError(f"--json is {file}, which cannot be written. Name a file in a folder that exists.")
 
-    with redirect_stdout(sys.stderr):  # an environment's prints must not spoil the JSON
+    with output_to_stderr():  # an environment's prints must not spoil the JSON
         report = _measure(subject)
     text = json.dumps(report, indent=2)
-    print(text if given.json == "-" else table(report))
     if file:
         file.write_text(text + "\n")
+    print(text if given.json == "-" else table(report))
 
 
 def _subject(target: str, config: str | None, weights: str | None, flags: list[str]) -> Subject:
@@ -61,25 +62,18 @@ def _measure(subject: Subject) -> dict[str, Any]:
 
     with open_policy(subject) as collector:
         config, settings = collector.config, collector.config.eval
-        print(
-            printable(
-                f"Evaluating {subject} on the {settings.split} split of {', '.join(config.env.members())}: "
-                f"{settings.episodes} tasks × {settings.samples}, at temperature {settings.temperature:g}, "
-                f"with the {config.rollout.engine} engine."
-            )
+        tests = settings.data or f"the {settings.split} split of {', '.join(config.env.members())}"
+        notify(
+            f"Evaluating {subject} on {tests}: {len(evaluation_tasks(config, collector.player.pool))} episodes, "
+            f"at temperature {settings.temperature:g}, with the {config.rollout.engine} engine."
         )
         episodes = collector.evaluation()
-    if failed := [episode for episode in episodes if episode.failed]:
-        print(
-            printable(
-                f"The environment failed in {len(failed)} episode(s), which are left out. "
-                f"The first, on task {failed[0].task}: {failed[0].last_observation}"
-            )
-        )
+    if message := failure_message(episodes, "count as lost"):
+        notify(message)
     return {
         "format_version": FORMAT_VERSION,
         "run": subject.run and str(subject.run),
         "weights": subject.weights,
         "step": subject.step,
-        "config": config.model_dump(mode="json", include={"model", "env", "rollout", "eval"}),
+        "config": redacted(config.model_dump(mode="json", include={"model", "env", "rollout", "eval"})),
     } | results(episodes, settings.samples)

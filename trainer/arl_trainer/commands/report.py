@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _within(files: list[EpisodeFile], steps: str) -> list[EpisodeFile]:
-    if not (span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", steps)):
+    if not (span := re.fullmatch(r"([0-9]{1,30})(?:-([0-9]{1,30}))?", steps)):
         raise UsageError(f"--steps is {steps!r}. Write one step or a range, such as 120 or 100-140.")
     if chosen := [file for file in files if int(span[1]) <= file.step <= int(span[2] or span[1])]:
         return chosen

@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
     rest = [argument for argument in arguments if argument != "--smoke"]
     if not rest or rest[0].startswith("--"):
         raise UsageError(f"Name a TOML file or a recipe first. The recipes are: {', '.join(recipes())}.")
-    config = load_config(rest[0], rest[1:])
+    config = load_config(rest[0], rest[1:], resuming="--smoke" not in arguments)
 
     from arl_trainer import launch, smoke
 

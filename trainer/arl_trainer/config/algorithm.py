@@ -73,7 +73,7 @@ class AlgorithmConfig(Section):
     """How quickly empg's bonus falls with the next turn's entropy."""
     empg_zeta: NonNegative
     """The size of that bonus."""
-    strategies: Annotated[int, Field(ge=2)]
+    strategies: Annotated[Count, Field(ge=2)]
     """strata plays rollout.group_size episodes under each of this many strategies for a task."""
     candidates: Count
     """How many strategies the farthest-point filter chooses from."""
@@ -92,7 +92,8 @@ class AlgorithmConfig(Section):
     length_penalty: NonNegative
     """Taken from a reply that reaches its token limit."""
     length_buffer: Count
-    """The length penalty rises from 0 over this many tokens before the limit."""
+    """The length penalty rises from 0 over this many tokens before the limit. Under dapo and cispo, by default a
+    fifth of rollout.max_tokens."""
     filter: Annotated[str, or_plugin(FILTERS)]
     """none; dynamic, which replaces tasks whose episodes all score the same; variance, which keeps those that differ
     most; farthest-point, which picks unlike strategies; or file.py:function."""
@@ -106,7 +107,7 @@ class AlgorithmConfig(Section):
     """Optimizer steps for each pass over a batch."""
     minibatch_size: Whole
     """Above 0 it replaces minibatches: the most turns in each, or episodes if rollout.context is history."""
-    epochs: Count
+    epochs: Annotated[Count, Field(le=1000)]
     """Passes over each batch."""
 
     @model_validator(mode="before")

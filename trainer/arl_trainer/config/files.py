@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,16 +14,18 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from arl_trainer.algorithms.presets import PRESETS, preset_values
+from arl_trainer.algorithms.presets import PRESETS, length_defaults, preset_values
+from arl_trainer.config import stored
 from arl_trainer.config.flags import assign, toml_value
 from arl_trainer.config.schema import KEYS, SECTIONS, Config, MixedEnv, Stage
+from arl_trainer.config.stored import Raw
 from arl_trainer.errors import UsageError, suggest
-from arl_trainer.formats import FORMAT_VERSION
+from arl_trainer.formats import FORMAT_VERSION, check_version
+from arl_trainer.redaction import leaves, redacted, remember_secrets
+from arl_trainer.terminal import printable
 
 LISTS = ("rollout.urls", "run.sinks", "env.mix", "curriculum.stages")
 TABLES = ("env.options", "eval.options", "model.template_kwargs")
-
-Raw = dict[str, dict[str, Any]]
 
 
 def recipes() -> dict[str, Path]:
@@ -29,30 +33,70 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_config(source: str, flags: Sequence[str] = ()) -> Config:
-    """`source` is a TOML file or a recipe's name, and `flags` are `--section.key value` pairs."""
+def load_config(source: str, flags: Sequence[str] = (), *, resuming: bool = False) -> Config:
+    """`source` is a TOML file or a recipe's name, and `flags` are `--section.key value` pairs.
+
+    With `resuming`, a run that is already in the folder keeps the defaults that it began with.
+    """
     path = Path(source) if Path(source).is_file() else recipes().get(source)
     if path is None:
         raise UsageError(f"{source} is neither a file nor a shipped recipe. {suggest(Path(source).stem, recipes())}")
-    raw, stored = _read(path)
-    _override(raw, _parse_flags(flags), stored=stored)
-    return _validated(raw, path.stem)
+    raw, is_stored = _read(path)
+    if is_stored and (folder := stored.run_folder_of(path)):
+        raw = stored.with_secrets(raw, folder)
+        if Path(str(raw["run"].get("dir"))).resolve() != folder.resolve():
+            raw["run"]["dir"] = str(folder)
+    remember_secrets(raw)
+    _override(raw, _parse_flags(flags), is_stored=is_stored)
+    if is_stored:
+        stored.require_secrets(raw, path)
+    return _validated(raw, path.stem, resuming=resuming)
 
 
-def config_from(sections: dict[str, Any], name: str = "run") -> Config:
+def config_from(sections: dict[str, Any], name: str = "run", *, resuming: bool = False) -> Config:
     """From what a TOML file would hold. `name` stands for the recipe's in the default run folder."""
-    return _validated(_checked_sections(sections, "The config"), name)
+    return _validated(_checked_sections(sections, "The config"), name, resuming=resuming)
 
 
-def _validated(raw: Raw, name: str) -> Config:
-    try:
-        config = Config.model_validate(raw)
-    except ValidationError as error:
-        raise UsageError("\n".join(map(_explain, error.errors()))) from None
-    folder = config.run.dir or f"runs/{name}-{config.algorithm.preset}-seed{config.run.seed}"
+def stored_config(file: Path) -> Config:
+    """As a run wrote it, without its secrets."""
+    return _validated(redacted(_read(file)[0]), file.stem, resuming=False)
+
+
+def _validated(raw: Raw, name: str, *, resuming: bool) -> Config:
+    remember_secrets(raw)
+    _check_text(raw)
+    if resuming:
+        _keep_stored_settings(raw, Path(_folder(raw, name)))
+    config = _parsed(raw)
     config = replace(config, "model", name=os.path.expanduser(config.model.name))
     steps = config.affordable_steps() if config.run.budget else config.run.steps
-    return replace(config, "run", dir=os.path.expanduser(folder), steps=steps)
+    return replace(config, "run", dir=_folder(raw, name), steps=steps)
+
+
+def _parsed(raw: Raw) -> Config:
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        raise UsageError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _keep_stored_settings(raw: Raw, folder: Path) -> None:
+    for file in sorted(folder.glob(f"checkpoints/step_*/{stored.CONFIG_FILE}"), reverse=True):
+        with suppress(UsageError):  # the run folder's own check names a damaged one
+            stored.keep_settings(raw, _as_tables(stored_config(file)))
+            return
+
+
+def _folder(raw: Raw, name: str) -> str:
+    preset, seed = raw["algorithm"].get("preset", "sampo"), raw["run"].get("seed", 0)
+    return os.path.expanduser(str(raw["run"].get("dir") or f"runs/{printable(name)}-{preset}-seed{seed}"))
+
+
+def _check_text(raw: Raw) -> None:
+    for path, value in leaves(raw):
+        if re.search("[\0\ud800-\udfff]", f"{'.'.join(map(str, path))} {value if isinstance(value, str) else ''}"):
+            raise UsageError(f"{'.'.join(map(str, path))} holds a NUL, or a byte that is not UTF-8. Take it out.")
 
 
 def replace(config: Config, section: str, **values: Any) -> Config:
@@ -60,9 +104,14 @@ def replace(config: Config, section: str, **values: Any) -> Config:
 
 
 def to_toml(config: Config) -> str:
+    """Without its secrets."""
+    return tomli_w.dumps({"format_version": FORMAT_VERSION} | redacted(_as_tables(config)))
+
+
+def _as_tables(config: Config) -> Raw:
     raw = config.model_dump(exclude_none=True)
     raw["algorithm"] = {key: "none" if value is None else value for key, value in config.algorithm}
-    return tomli_w.dumps({"format_version": FORMAT_VERSION} | raw)
+    return raw
 
 
 def _read(path: Path) -> tuple[Raw, bool]:
@@ -71,14 +120,19 @@ def _read(path: Path) -> tuple[Raw, bool]:
         raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "sokoban".') from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    stored = "format_version" in raw
-    if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UsageError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
-    return _checked_sections(raw, str(path)), stored
+    version = raw.pop("format_version", None)
+    if version is None and stored.run_folder_of(path) and not raw:
+        raise UsageError(f"{path} is empty. Each checkpoint holds a copy of it, which can take its place.")
+    if version is not None:
+        check_version(path, version)
+    sections = _checked_sections(raw, str(path))
+    if version is not None:
+        stored.migrate(sections, version)
+    return sections, version is not None
 
 
 def _checked_sections(raw: dict[str, Any], path: str) -> Raw:
@@ -130,16 +184,17 @@ def _parse_flags(flags: Sequence[str]) -> list[tuple[list[str], Any]]:
     return parsed
 
 
-def _override(raw: Raw, flags: list[tuple[list[str], Any]], *, stored: bool) -> None:
+def _override(raw: Raw, flags: list[tuple[list[str], Any]], *, is_stored: bool) -> None:
     given = {".".join(path): value for path, value in flags}
     if given.get("env.name", raw["env"].get("name")) != raw["env"].get("name"):
         raw["env"] = {key: value for key, value in raw["env"].items() if key not in ("options", "data")}
         raw["curriculum"] = {}
         raw["eval"] = {key: value for key, value in raw["eval"].items() if key not in ("options", "data", "split")}
     preset = str(raw["algorithm"].get("preset", "sampo"))
-    if stored and given.get("algorithm.preset", preset) != preset and preset in PRESETS:
+    if is_stored and given.get("algorithm.preset", preset) != preset and preset in PRESETS:
         # A stored config spells out its whole preset. Only what departs from it carries over to another.
         defaults = {key: "none" if value is None else value for key, value in preset_values(preset).items()}
+        defaults |= length_defaults(preset, raw["rollout"].get("max_tokens", 0))
         raw["algorithm"] = {key: value for key, value in raw["algorithm"].items() if value != defaults.get(key)}
     for path, value in flags:
         assign(raw, path, value)
@@ -160,4 +215,4 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} is {value!r}, but must be {error['ctx']['expected']}."
     if error["type"] == "dict_type":
         return f"{key} is {value!r}, but must be a table. Pass --{key}.NAME VALUE."
-    return f"{key} is {value!r}. {error['msg']}."
+    return f"{key} is {value!r:.100}. {error['msg']}."

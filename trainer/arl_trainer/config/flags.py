@@ -11,7 +11,7 @@ def toml_value(text: str) -> Any:
     """As TOML where it is that, and otherwise as text."""
     try:
         return tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return text
 
 

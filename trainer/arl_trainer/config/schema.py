@@ -4,9 +4,11 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError, model_validator
 
 from arl_kernels import LossConfig
+from arl_kernels.arguments import LOWEST_TEMPERATURE
+from arl_trainer.algorithms.presets import length_defaults
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
 from arl_trainer.config.section import (
     Count,
@@ -20,6 +22,9 @@ from arl_trainer.config.section import (
     or_plugin,
 )
 
+CLONING_STEPS = 20
+MOST_EPISODES = 1_000_000  # that are held at one time
+
 
 class RunConfig(Section):
     dir: str = ""
@@ -28,10 +33,13 @@ class RunConfig(Section):
     """RL steps. Raise it to extend a finished run."""
     budget: Whole = 0
     """Above 0 it replaces steps: RL gets as many whole steps as this many episodes pay for, after cloning's price."""
-    seed: Whole = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the training tasks, the sampling and the minibatches."""
     timeout_minutes: Count | None = None
-    """How long a rank waits for the others. By default an hour, plus the longest that one episode may take."""
+    """How long a rank waits for the others. By default an hour, plus the longest that an episode and its retry
+    may take."""
+    outage_seconds: NonNegative = 120.0
+    """How long an environment or a server that is down is waited for. After that the run saves, and ends."""
     sinks: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(comma_list)] = []
     """Trackers that also get the metrics: tensorboard, wandb or both. In a flag, separate them with commas."""
 
@@ -74,7 +82,7 @@ class EnvConfig(Section):
     """Further environments, as [[env.mix]] tables: name, and optionally weight, label, data, options and max_turns."""
     weight: Positive = 1.0
     """This environment's weight in the mix."""
-    workers: Whole | None = None
+    workers: Annotated[Whole, Field(le=1024)] | None = None
     """Worker processes for each rank's environments. By default its share of the cores, or 0 for fast built-in ones."""
     timeout: Positive | None = None
     """Seconds that a worker's reset or step may take. By default the environment's own, or 120."""
@@ -121,15 +129,15 @@ class RewardConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["builtin", "vllm"] = "builtin"
-    """What generates."""
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """What generates. auto is vllm on a GPU if vLLM is installed, or if one of its own keys is set."""
     tp: Count = 1
     """How many ranks share one colocated vLLM engine."""
     sleep: bool = False
     """Colocated vLLM frees its weights and its cache while the learner trains."""
     urls: Annotated[list[str], BeforeValidator(comma_list)] = []
     """vLLM servers that generate in place of a colocated engine. In a flag, separate them with commas."""
-    lag: Whole | None = None
+    lag: Annotated[Whole, Field(le=100)] | None = None
     """How many steps the servers play ahead, while the learner trains. By default 1 with servers."""
     weights_via: Literal["auto", "nccl", "folder"] = "auto"
     """How weights reach the servers. folder needs run.dir on shared storage; auto is nccl on GPUs."""
@@ -140,13 +148,15 @@ class RolloutConfig(Section):
     max_tokens: Count = 512
     """The limit of one reply."""
     max_context: Count | None = None
-    """The limit of a prompt and its reply. By default 4096, or the model's own if that is less."""
-    temperature: Positive = 1.0
+    """The limit of a prompt and its reply. By default the model's own, as far as the KV cache and the servers allow."""
+    temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE)] = 1.0
     """For sampling, and for every log-prob in the loss."""
     context: Literal["window", "history"] = "window"
     """window builds a new prompt for each turn; history appends to one chat."""
     window: Whole = 2
     """How many earlier turns a window prompt quotes."""
+    keep_task: bool = True
+    """Where the environment gives no info["task"], its first observation stays in every window prompt."""
     tags: bool = True
     """Replies are <think>…</think><action>…</action>. Without tags, a reply is the bare action."""
     lowercase: bool = False
@@ -157,20 +167,26 @@ class RolloutConfig(Section):
     """A Jinja template for the user message, over task, observation, actions, history and turn."""
     show_actions: bool = True
     """Put the environment's list of actions in the prompt."""
-    cache_tokens: Count = 65536
+    cache_tokens: Annotated[Count, Field(le=2**26)] = 65536
     """The size of each engine's KV cache."""
+
+    @property
+    def has_vllm_keys(self) -> bool:
+        return bool(self.urls or self.tp > 1 or self.sleep)
 
     @model_validator(mode="after")
     def _engine_settings_agree(self) -> Self:
-        if self.engine != "vllm" and (self.urls or self.tp > 1 or self.sleep):
+        if self.engine == "builtin" and self.has_vllm_keys:
             raise ValueError("rollout.urls, rollout.tp and rollout.sleep are vLLM's. Pass --rollout.engine vllm.")
         if self.urls and (self.tp > 1 or self.sleep):
             raise ValueError("rollout.tp and rollout.sleep are for a colocated engine. Unset them, or rollout.urls.")
         if self.lag and not self.urls:
             raise ValueError("rollout.lag needs servers that play while the learner trains. Set rollout.urls.")
         for url in self.urls:
-            if not url.startswith(("http://", "https://")):
-                raise ValueError(f"rollout.urls holds {url!r}. Write each as http://HOST:PORT.")
+            try:
+                AnyHttpUrl(url)
+            except ValidationError:
+                raise ValueError(f"rollout.urls holds {url!r}. Write each as http://HOST:PORT.") from None
         return self
 
 
@@ -196,7 +212,7 @@ class LearnerConfig(Section):
     """Keep only each layer's input, and compute the rest again in the backward pass."""
     offload: bool = False
     """Keep the optimizer and the reference in host memory while the engine generates."""
-    lora_rank: Whole = 0
+    lora_rank: Annotated[Whole, Field(le=4096)] = 0
     """Above 0, the transformers learner trains LoRA adapters of this rank on every linear layer."""
     lora_alpha: Count = 32
     """The adapters are scaled by lora_alpha / lora_rank."""
@@ -238,8 +254,8 @@ class LearnerConfig(Section):
 
 
 class SftConfig(Section):
-    steps: Whole = 20
-    """Steps of behaviour cloning before RL."""
+    steps: Whole = 0
+    """Steps of behaviour cloning before RL. If this is left out and another key of [sft] is set, it is 20."""
     source: Literal["expert", "format", "self", "file"] = "expert"
     """expert clones the environment's expert; format, every listed action, which teaches the format alone; self, the
     model's own best rollouts; file, sft.data."""
@@ -258,6 +274,16 @@ class SftConfig(Section):
     lr: NonNegative = 1e-5
     """The learning rate while cloning."""
 
+    @property
+    def wanted(self) -> int:
+        """How many different demonstrations the steps can use."""
+        return min(self.demonstrations or self.steps * self.episodes, self.steps * self.episodes)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_source_asks_for_cloning(cls, given: Any) -> Any:
+        return {"steps": CLONING_STEPS} | given if isinstance(given, dict) and given else given
+
     @model_validator(mode="after")
     def _file_is_named(self) -> Self:
         if self.source == "file" and self.data is None:
@@ -271,13 +297,15 @@ class EvalConfig(Section):
     every: Whole = 10
     """Steps between evaluations. Step 0 and the last step are always evaluated, and with 0 only they are."""
     episodes: Count = 128
-    """How many test tasks are played."""
+    """How many test tasks are drawn from the split. If it has fewer, all are played, and equally often."""
     samples: Count = 1
     """Episodes of each test task. Above 1, pass@k is logged too."""
     split: str = "test"
     """The environment's split to evaluate on."""
     data: str | None = None
-    """Replaces env.data."""
+    """Replaces env.data. A file is all for testing, and each of its tasks is played."""
+    validation_split: str = "train"
+    """The split whose tasks pick RUN/best. It cannot be the one that is reported."""
     options: dict[str, Any] = {}
     """A table that overrides env.options, to test on other tasks than training has."""
     max_turns: Count | None = None
@@ -285,12 +313,25 @@ class EvalConfig(Section):
     temperature: NonNegative = 0.6
     """0 takes the likeliest token."""
 
+    @model_validator(mode="after")
+    def _best_is_not_picked_on_the_test(self) -> Self:
+        if self.validation_split != "train" and self.validation_split == self.split and self.data is None:
+            raise ValueError(
+                f"eval.split and eval.validation_split are both {self.split}, but the tasks that pick the best policy "
+                "flatter it. Name another split for one of them."
+            )
+        if 0 < self.temperature < LOWEST_TEMPERATURE:
+            raise ValueError(
+                f"eval.temperature is {self.temperature}, too low to divide by. For greedy replies, pass 0."
+            )
+        return self
+
 
 class CheckpointConfig(Section):
-    every: Whole = 50
+    every: Whole = 10
     """Steps between checkpoints. The last step is always saved, and with 0 only it is."""
     keep: Count = 2
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. So does the last healthy one."""
 
 
 class GuardConfig(Section):
@@ -315,6 +356,35 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     guard: GuardConfig = GuardConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _length_penalty_follows_the_limit(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(algorithm := given.get("algorithm"), dict):
+            return given
+        limit = str(given.get("rollout", {}).get("max_tokens", RolloutConfig().max_tokens))
+        if not (limit.isdecimal() and len(limit) < 10):  # rollout's own check reports it
+            return given
+        return given | {"algorithm": length_defaults(str(algorithm.get("preset")), int(limit)) | algorithm}
+
+    @model_validator(mode="after")
+    def _episodes_fit_in_memory(self) -> Self:
+        sft, algorithm = self.sft, self.algorithm
+        counts = {
+            "rollout.tasks × rollout.group_size": self.episodes_per_step,
+            "eval.episodes × eval.samples": self.eval.episodes * self.eval.samples,
+            "sft.episodes": sft.episodes,
+        }
+        if algorithm.filter == "farthest-point":
+            counts["rollout.tasks × algorithm.candidates"] = self.rollout.tasks * algorithm.candidates
+        if sft.source == "self":
+            counts["sft.steps × sft.episodes × sft.best_of"] = sft.wanted * sft.best_of
+        elif sft.demonstrations and sft.source != "file":
+            counts["sft.demonstrations"] = sft.wanted
+        for name, count in counts.items():
+            if count > MOST_EPISODES:
+                raise ValueError(f"{name} is {count:,} episodes at once, and the limit is {MOST_EPISODES:,}. Lower it.")
+        return self
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -360,7 +430,7 @@ class Config(Section):
             raise ValueError("run.budget needs steps of a fixed size, unlike the dynamic filter's. Choose another.")
         if sft.steps and sft.source == "file" and not sft.demonstrations:
             raise ValueError("run.budget needs to know how much of sft.data is used. Pass --sft.demonstrations N.")
-        cost = sft.price * min(sft.demonstrations or sft.steps * sft.episodes, sft.steps * sft.episodes)
+        cost = sft.price * sft.wanted
         if cost > self.run.budget:
             raise ValueError(f"run.budget is {self.run.budget}, but cloning costs {cost:g}. Lower sft.demonstrations.")
         return int((self.run.budget - cost) // self.episodes_per_step)

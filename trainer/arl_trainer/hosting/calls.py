@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+UNLIMITED = 2**31  # the tasks of an environment that has no num_tasks
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EnvSpec:
@@ -83,3 +85,9 @@ class Observation:
 @dataclass(frozen=True, slots=True)
 class Failure:
     message: str
+    is_outage: bool = False  # something that the environment calls is down
+    in_step: bool = False  # it followed an action
+
+    @property
+    def may_be_the_policys(self) -> bool:
+        return self.in_step and not self.is_outage

@@ -10,7 +10,8 @@ from typing import Any
 
 import arl_envs
 from arl_envs.errors import SetupError
-from arl_trainer.hosting.calls import Call, EnvSpec, Failure, Make, Observation, Release, Reset, Step, Traits
+from arl_trainer.hosting.calls import UNLIMITED, Call, EnvSpec, Failure, Make, Observation, Release, Reset, Step, Traits
+from arl_trainer.hosting.outages import is_outage
 from arl_trainer.hosting.schemas import checked_tools
 
 _OWN_FILES = ("arl_trainer/hosting/", "arl_envs/registry.py", "arl_envs/splits.py", "gymnasium/core.py", "<frozen ")
@@ -28,7 +29,7 @@ class Host:
             if call.key in self._busy:  # an instance that failed is not trusted with another episode
                 with suppress(Exception):
                     self._busy.pop(call.key)[1].close()
-            return Failure(describe(error))
+            return Failure(_text(describe(error)), is_outage=is_outage(error))
 
     def close(self) -> None:
         instances = [env for idle in self._idle.values() for env in idle] + [env for _, env in self._busy.values()]
@@ -44,7 +45,7 @@ class Host:
                 env = idle.pop() if idle else arl_envs.make(spec.name, spec.data, spec.split, **spec.options)
                 self._busy[key] = spec, env
                 return Traits(
-                    num_tasks=int(getattr(env, "num_tasks", None) or 2**31),
+                    num_tasks=min(int(getattr(env, "num_tasks", None) or UNLIMITED), 2**62),
                     has_expert=hasattr(env, "expert"),
                     stop_pattern=getattr(env, "stop_pattern", None),
                     tools=checked_tools(getattr(env, "tools", None)),

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -40,6 +41,10 @@ class InProcess:
     def release(self, key: int) -> None:
         self._host.answer(Release(key=key))
 
+    def renew(self) -> None:
+        with suppress(Exception):  # an instance that has gone bad may fail to close too
+            self._host.close()
+
     def close(self) -> None:
         self._host.close()
 
@@ -64,6 +69,7 @@ class Pool:
         self._places: dict[int, Place] = {}
         self._waiting: dict[Place, deque[tuple[EnvSpec, Reset]]] = defaultdict(deque)
         self._asked: dict[int, tuple[Future[Any], Reset | None]] = {}  # with the reset that follows a Make
+        self._failed: set[Place] = set()
         self.traits, self._declared = cache(self._traits), cache(declared)
         self._timeout = cache(partial(call_timeout, given=limits.timeout))
 
@@ -102,7 +108,14 @@ class Pool:
         ready = self._asked.keys() - {key for key, _ in pending}
         if block and not ready:
             wait([future for _, future in pending], 0.1, FIRST_COMPLETED)
-        return [(key, self._asked.pop(key)[0].result()) for key in list(self._asked) if key in ready]
+        answers = [(key, self._asked.pop(key)[0].result()) for key in list(self._asked) if key in ready]
+        self._failed.update(self._places[key] for key, answer in answers if isinstance(answer, Failure))
+        return answers
+
+    def renew_failed(self) -> None:
+        """Replace each worker in which a call failed, as it may have gone bad. No episode may be in progress."""
+        while self._failed:
+            self._failed.pop().renew()
 
     def close(self) -> None:
         while self._workers:

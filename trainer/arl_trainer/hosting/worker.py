@@ -22,6 +22,7 @@ from arl_trainer.hosting.host import their_lines
 STACK_FILE = "arl-stack.txt"
 BUILD_SECONDS = 3600  # a constructor may download, or build a cache
 CLOSE_SECONDS = 10
+LONGEST_CALL = 2_000_000  # seconds. poll counts milliseconds in 32 bits
 # An environment that starts torch or vLLM itself must not take these for its own.
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
@@ -56,12 +57,22 @@ class Worker:
     def release(self, key: int) -> None:
         self._thread.submit(self._release, key)
 
+    def renew(self) -> None:
+        """The next call gets a new process."""
+        self._thread.submit(self._renew)
+
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
         if (process := self._process) is not None:
             process.end(patience=0 if process.busy else CLOSE_SECONDS)
         self._thread.shutdown()
+
+    def _renew(self) -> None:
+        if self._process is not None:
+            self._process.end(patience=CLOSE_SECONDS)
+        self._process = None
+        self._loaded.clear()
 
     def _make(self, record: _Record) -> Any:
         self._records[record.make.key] = record
@@ -126,6 +137,7 @@ class _Process:
                 [sys.executable, "-P", "-m", "arl_trainer.hosting.serve", str(theirs.fileno())],
                 env=variables | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": self._scratch},
                 stdin=subprocess.PIPE,
+                stdout=2,  # what an environment prints is no part of a command's result
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its children can be ended with it
             )
@@ -133,7 +145,7 @@ class _Process:
     def ask(self, call: Any, timeout: float) -> Any:
         self.busy = True
         self._connection.send(call)
-        if not self._connection.poll(timeout):
+        if not self._connection.poll(min(timeout, LONGEST_CALL)):
             raise TimeoutError
         answer, self.busy = self._connection.recv(), False
         return answer

@@ -25,7 +25,7 @@ Points = list[tuple[int, float | None]]
 
 
 def is_share(metric: str) -> bool:
-    name = re.sub(r"^(train|eval)/(env/.+/)?", "", metric)
+    name = re.sub(r"^(train|eval|validation)/(env/.+/)?", "", metric)
     return name in _SHARES or name.startswith(("success/", "pass@"))
 
 
@@ -33,14 +33,14 @@ def charts_of(run: RunLog) -> list[dict[str, Any]]:
     columns = _columns(run.metrics)
     earlier = [_columns(metrics) for metrics in run.superseded()[-RETRIES:]]
     limit = max(20, POINTS // (len(columns) + (len(SIGNALS) + 2) * len(earlier) or 1))
-    families: dict[str, dict[str, str]] = {title: {} for title in ("success", *SIGNALS)}
+    families: dict[str, dict[str, str]] = {title: {} for title in (run.score, *SIGNALS)}
     for metric in columns:
         title, label = _family(metric)
         families.setdefault(title, {})[metric] = label
     charts = []
     for title, labels in families.items():
-        section = {"success": "success", "seconds": "time"}.get(title, "signals" if title in SIGNALS else "others")
-        metrics = sorted(labels, key=lambda metric: (metric.startswith("eval/"), metric))
+        section = {run.score: "success", "seconds": "time"}.get(title, "signals" if title in SIGNALS else "others")
+        metrics = sorted(labels, key=lambda metric: (not metric.startswith("train/"), metric))
         for first in range(0, len(metrics), LINES):
             lines = []
             for metric in metrics[first : first + LINES]:
@@ -69,7 +69,7 @@ def _family(metric: str) -> tuple[str, str]:
         return f"{match[1]}/{match[3]} by environment", match[2]
     if match := re.fullmatch(r"(train|eval)/success/(.+)", metric):
         return f"{match[1]}/success by task type", match[2]
-    if match := re.fullmatch(r"(train|eval)/(.+)", metric):
+    if match := re.fullmatch(r"(train|eval|validation(?=/success$|/return$))/(.+)", metric):
         return match[2], match[1]
     return metric, ""
 

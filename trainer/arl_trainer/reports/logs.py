@@ -1,7 +1,6 @@
 """What a run has written so far. It may be live or killed, so files may be missing and a last line may be torn."""
 
 import json
-import math
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from arl_trainer.errors import UsageError
-from arl_trainer.formats import FORMAT_VERSION, Finding
+from arl_trainer.formats import Finding, check_version
+from arl_trainer.redaction import redacted, remember_secrets
 
 Metrics = dict[int, dict[str, float | None]]  # by step, in order. None is a value that was not finite
 
@@ -41,6 +41,12 @@ class RunLog:
 
     def curve(self, metric: str) -> dict[int, float]:
         return {step: value for step, row in self.metrics.items() if (value := row.get(metric)) is not None}
+
+    @property
+    def score(self) -> str:
+        """What the run is judged by: its success, or where the environment tells none, its return."""
+        has_success = any(key.endswith("/success") for row in self.metrics.values() for key in row)
+        return "success" if has_success or not self.curve("eval/return") else "return"
 
     def episodes_played(self) -> dict[int, float]:
         """The training episodes played up to each step, with those that the filter dropped or that failed."""
@@ -87,7 +93,7 @@ def records(path: Path, notes: list[str], fits: Callable[[dict[str, Any]], bool]
 
 
 def number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None  # which NaN is not
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -119,13 +125,13 @@ def _settings(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}. Each checkpoint holds a copy of it.") from None
     if (version := raw.pop("format_version", None)) is None:
         raise UsageError(f"{path} has no format_version, so no run wrote it. Name the folder that `arl train` printed.")
-    if version != FORMAT_VERSION:
-        raise UsageError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
-    return flattened(raw)
+    check_version(path, version)
+    remember_secrets(raw)  # format 1 holds them in full
+    return flattened(redacted(raw))
 
 
 def _has_step(record: dict[str, Any]) -> bool:
-    return isinstance(record.get("step"), int)
+    return isinstance(record.get("step"), int) and 0 <= record["step"] < 2**31
 
 
 def _metrics(path: Path, notes: list[str]) -> Metrics:

@@ -86,11 +86,16 @@ def _duration(seconds: float) -> str:
 def _tiles(run: RunLog) -> list[tuple[str, str, str]]:
     """The headline figures: a name, a value and a remark."""
     tiles = []
-    if tests := run.curve("eval/success"):
-        first, last, best = min(tests), max(tests), max(tests, key=tests.__getitem__)
-        since = f", from {tests[first]:.1%}" if first < last else ""
-        tiles.append(("Test success", f"{tests[last]:.1%}", f"at step {last:,}{since}"))
-        tiles.append(("Best test success", f"{tests[best]:.1%}", f"at step {best:,}"))
+    if tests := run.curve(f"eval/{run.score}"):
+        shown = ("{:.1%}" if run.score == "success" else "{:.3g}").format
+        first, last = min(tests), max(tests)
+        since = f", from {shown(tests[first])}" if first < last else ""
+        tiles.append((f"Test {run.score}", shown(tests[last]), f"at step {last:,}{since}"))
+        # The highest point of the test curve would be partly luck.
+        successes, returns = run.curve("validation/success"), run.curve("validation/return")
+        if validated := [step for step in returns if step in tests]:
+            best = max(validated, key=lambda step: (successes.get(step, 0), returns[step]))
+            tiles.append((f"The best policy's test {run.score}", shown(tests[best]), f"at step {best:,}"))
     if run.metrics:
         last = max(run.metrics)
         tiles.append(("Steps", f"{last:,}", f"of {spelled(run.settings.get('run.steps'))}"))

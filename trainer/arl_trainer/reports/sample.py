@@ -86,11 +86,17 @@ def _is_episode(record: dict[str, Any]) -> bool:
 def _read(run: RunLog, file: EpisodeFile) -> list[dict[str, Any]]:
     return [
         {"kind": file.kind, "step": file.step, "number": place}
-        | {"outcome": "failed" if record.get("ending") == "failed" else "won" if record.get("success") else "lost"}
+        | {"outcome": _outcome(record)}
         | _fields(record, ("task", "task_type", "env", "strategy", "ending", "last_observation"), ("return", "score"))
         | {"turns": list(_turns(record))}
         for place, record in enumerate(records(file.path, run.notes, _is_episode), 1)
     ]
+
+
+def _outcome(record: dict[str, Any]) -> str:
+    if record.get("ending") == "failed":
+        return "failed"
+    return "ended" if record.get("success") is None else "won" if record["success"] else "lost"
 
 
 def _turns(episode: dict[str, Any]) -> Iterator[dict[str, Any]]:

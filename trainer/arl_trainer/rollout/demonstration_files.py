@@ -60,6 +60,8 @@ def _replay(moves: list[_Move], looked: Game, player: Player, config: Config) ->
         actions, task = tuple(map(str, move.row.items("actions"))), move.row.text("task", "") or None
         game.observe(replace(looked.seen, text=move.observation, state=move.observation, actions=actions, task=task))
         reply = player.chat.encode_reply(_reply(move, game, player.chat.opening))
+        if game.start in player.held_out:
+            raise move.row.error("it starts as a test task does, and the test must stay unseen. Remove its episode.")
         if game.ending is not None:
             raise move.row.error("the prompt leaves no room for a reply in rollout.max_context. Raise that.")
         if len(reply) - 1 > config.rollout.max_tokens:

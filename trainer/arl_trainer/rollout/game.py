@@ -12,6 +12,7 @@ from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.engines.base import Completion
 from arl_trainer.rollout.prompts import user_message
 from arl_trainer.rollout.replies import format_rule, parse_reply, write_reply
+from arl_trainer.rollout.starts import Start, start_of
 from arl_trainer.rollout.tools import ToolChat, is_call, tool_chat
 
 
@@ -31,7 +32,7 @@ class Game:
     """Calls alternate: `observe` what the environment said, then `act` on the policy's reply."""
 
     seen: Observation
-    prompt: tuple[int, ...]
+    prompt: tuple[int, ...] = ()
 
     def __init__(self, chat: Chat, config: Config, assignment: Assignment, traits: Traits) -> None:
         self.assignment, self.turns = assignment, list[Turn]()
@@ -42,13 +43,16 @@ class Game:
         self._told: list[str] = []  # with tools, the message before each turn
         self._by_observation = config.algorithm.state_key == "observation"
         self._acted: Turn | None = None
-        self._task, self._error = "", ""
+        self.failure: Failure | None = None
+        self.start: Start | None = None
+        self._task: str | None = None
         self._task_type: str | None = None
 
     def observe(self, seen: Observation | Failure) -> None:
         if isinstance(seen, Failure):
-            self.ending, self._error = "failed", seen.message
+            self.ending, self.failure = "failed", replace(seen, in_step=self._acted is not None)
             return
+        self.start = self.start or start_of(seen)
         if self._acted is not None:
             self.turns.append(replace(self._acted, reward=seen.reward, valid=self._acted.well_formed and seen.valid))
         self.seen, self._task_type = seen, seen.task_type or self._task_type
@@ -94,10 +98,12 @@ class Game:
         return Episode(
             task=self.assignment.task,
             turns=tuple(self.turns),
-            success=last is not None and last.success,
+            success=last.success if last is not None and last.tells_success else None,
             ending=self.ending,
-            last_observation=self._error if last is None else last.text,
-            goal=self._task,
+            last_observation=self.seen.text if self.failure is None else self.failure.message,
+            failure=self.failure,
+            first_prompt_tokens=len(self.turns[0].prompt if self.turns else self.prompt),
+            goal=self._task or "",
             env=self.assignment.label,
             strategy=self.assignment.strategy,
             task_type=self._task_type,
@@ -143,12 +149,12 @@ class Game:
             yield self._chat.extend(self.prompt, self.turns[-1].reply, self._later_message())
             return
         for quoted in range(min(self._config.window, len(self.turns)), -1, -1):
-            yield self._chat.start(self._system(), self._message(quoted, self._task))
+            yield self._chat.start(self._system(), self._message(quoted, self._task_for(quoted)))
 
     def _tool_prompts(self, tools: ToolChat) -> Iterator[tuple[int, ...]]:
         """A window keeps the first message, and at least the last call, without which its result means nothing."""
         if not self.turns:
-            self._told.append(self._message(0, self._task))
+            self._told.append(self._message(0, self._task_for(0)))
             yield tools.start(self._system(), self._told[0], ())
             return
         self._told.append(self.seen.text if self.refusal or is_call(self.turns[-1]) else self._later_message())
@@ -170,7 +176,14 @@ class Game:
         return system
 
     def _later_message(self) -> str:
-        return self._message(0, self._task if self._config.template else "")
+        return self._message(0, (self._task or "") if self._config.template else "")
+
+    def _task_for(self, quoted: int) -> str:
+        """Where the environment names no task, its first observation may be the only place that states it."""
+        if self._task is not None or not self._config.keep_task:
+            return self._task or ""
+        is_in_the_window = quoted == len(self.turns)
+        return "" if is_in_the_window else self.turns[0].observation
 
     def _message(self, quoted: int, task: str) -> str:
         return user_message(

@@ -10,6 +10,8 @@ from arl_trainer.hosting.pool import Pool
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.engines.base import Completion, Engine, Request
 from arl_trainer.rollout.game import Assignment, Game
+from arl_trainer.rollout.retries import Retries
+from arl_trainer.rollout.starts import HeldOut
 from arl_trainer.seeds import derive_seed
 
 
@@ -56,7 +58,8 @@ class Policy:
 class Player:
     def __init__(self, config: Config, chat: Chat, pool: Pool) -> None:
         self.chat, self.pool, self._config = chat, pool, config
-        self.abandoned = False  # set from another thread, to end a `play` in progress
+        self.retries = Retries(pool, config.run.outage_seconds)
+        self.held_out = HeldOut()
 
     def policy(self, engine: Engine, temperature: float, max_tokens: int | None = None) -> Policy:
         limit = max_tokens or self._config.rollout.max_tokens
@@ -78,7 +81,7 @@ class Player:
         live, thinking = len(games), 0
         refused: list[tuple[int, Observation | Failure]] = []
         while live:
-            if self.abandoned:
+            if self.retries.abandoned:
                 raise InterruptedError
             answers, refused = refused + self.pool.answers(block=not (thinking or refused)), []
             for key, answer in answers:

@@ -1,44 +1,57 @@
 """The files of a run folder. docs/runs.md describes their formats."""
 
+import codecs
 import fcntl
 import json
 import math
 import os
 import re
-import shutil
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from arl_trainer.config.files import load_config, to_toml
+from pydantic import TypeAdapter
+
+from arl_trainer.config.files import stored_config, to_toml
 from arl_trainer.config.schema import KEYS, Config
+from arl_trainer.config.stored import CONFIG_FILE, SECRETS_FILE, secrets_as_json
 from arl_trainer.errors import UsageError
-from arl_trainer.formats import FORMAT_VERSION, FREE_KEYS
+from arl_trainer.formats import FREE_KEYS, Finding
+from arl_trainer.redaction import redacted, scrubbed
+from arl_trainer.runs import files
+from arl_trainer.runs.checkpoints import Checkpoints
+
+Record = TypeVar("Record")
+
+MODEL_STAMP = "final.json"
+_OWN_NAMES = ("metrics.jsonl", "episodes", "checkpoints", "model", "best", "cloned", "guard.jsonl")
+_FINDING = TypeAdapter(Finding)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model = path / "model"
-        self._config, self._metrics = path / "config.toml", path / "metrics.jsonl"
-        self._findings, self.best = path / "guard.jsonl", path / "best"
-        self._episodes, self._checkpoints = path / "episodes", path / "checkpoints"
+        self.model, self.best = path / "model", path / "best"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._config, self._metrics = path / CONFIG_FILE, path / "metrics.jsonl"
+        self._findings, self._episodes = path / "guard.jsonl", path / "episodes"
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds something else than this run. Writes nothing."""
-        if not self._config.exists():
-            nearest = next(place for place in (self.path, *self.path.parents) if place.exists())
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise UsageError(f"run.dir is {self.path}, but {nearest} is not a folder that can be written to.")
+        nearest = next(place for place in (self.path, *self.path.parents) if place.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UsageError(f"run.dir is {self.path}, but {nearest} is not a folder that can be written to.")
+        if not self._config.exists() and not self.checkpoints.steps():
             if any(entry.name in _OWN_NAMES for entry in self.path.glob("*")):
                 raise UsageError(f"{self.path} holds a run's files but no config.toml. Pass another --run.dir.")
             return
         if (self.path / ".lock").exists():
             with self._locked(fcntl.LOCK_SH):  # so that a second job is refused before it loads a model
                 pass
-        done = self.last_checkpoint()
+        done = self.checkpoints.newest()
         if done is None and self.model.exists():
             raise UsageError(
                 f"{self.path} holds a trained model but no checkpoint to resume from. Pass another --run.dir, "
@@ -47,100 +60,105 @@ class RunFolder:
         stored = self.stored_config()
         if stored is None:
             return
-        values = {key: (_value(stored, key), _value(config, key)) for key in KEYS if not key.startswith(FREE_KEYS)}
-        if changes := [f"  {key}: {old!r} -> {new!r}" for key, (old, new) in values.items() if old != new]:
+        fixed = [key for key in KEYS if not key.startswith(FREE_KEYS)]
+        if changes := differences(stored, config, fixed):
             opening = f"{self.path} holds a run with other settings:"
-            raise UsageError("\n".join([opening, *changes, "Restore them to resume it, or pass another --run.dir."]))
+            raise UsageError(
+                "\n  ".join([opening, *changes]) + "\nRestore them to resume it, or pass another --run.dir."
+            )
         if (done or 0) > config.run.steps:
             raise UsageError(f"{self.path} is already at step {done}. Pass --run.steps {done} or more.")
 
     def stored_config(self) -> Config | None:
         """The settings that a resume must keep. Before the first RL step there are none, so they may be corrected."""
-        if not self._config.exists():
-            return None
-        done = self.last_checkpoint()
+        done = self.checkpoints.newest()
         if done is not None:  # the checkpoint's own copy, since config.toml may be the very file that was edited
-            return load_config(str(self.checkpoint(done) / self._config.name))
-        return load_config(str(self._config)) if len(self._metric_lines()) > 1 else None
+            return self.checkpoints.config(done)
+        has_trained = self._config.exists() and any(line["step"] for line in self.metrics())
+        return stored_config(self._config) if has_trained else None
 
     @contextmanager
     def claimed(self, config: Config) -> Iterator[None]:
         """Make the folder and hold it against a second job. The system releases the lock if this process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._locked(fcntl.LOCK_EX):
-            _write(self._config, to_toml(config))
+            for folder in (self.path, self._episodes, self.checkpoints.folder):
+                files.tidy(folder)
+            if secrets := secrets_as_json(config.model_dump(mode="json")):
+                files.write(self.path / SECRETS_FILE, secrets, private=True)
+                for copy in self.checkpoints.folder.glob(f"*/{CONFIG_FILE}"):
+                    if re.match("format_version = 1\n", copy.read_text(errors="replace")):  # it holds them in full
+                        copy.chmod(0o600)
+            files.write(self._config, to_toml(config))
             self._episodes.mkdir(exist_ok=True)
-            self._checkpoints.mkdir(exist_ok=True)
+            self.checkpoints.folder.mkdir(exist_ok=True)
             yield
 
-    def checkpoint(self, step: int) -> Path:
-        return self._checkpoints / f"step_{step:06}"
+    def model_step(self) -> int | None:
+        """The step of model/, which format 1 did not record."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads((self.model / MODEL_STAMP).read_bytes())["step"])
+        return None
 
-    def last_checkpoint(self) -> int | None:
-        steps = self.checkpoint_steps()
-        if not steps:
-            return None
-        stamp = self.checkpoint(steps[-1]) / "checkpoint.json"
-        try:
-            version = json.loads(stamp.read_bytes())["format_version"]
-        except (OSError, ValueError, KeyError):
-            raise UsageError(f"{stamp} is missing or damaged. Move its folder away to resume from before it.") from None
-        if version != FORMAT_VERSION:
-            raise UsageError(f"{stamp} has format version {version}, and this release reads {FORMAT_VERSION}.")
-        return steps[-1]
+    def findings(self) -> list[Finding]:
+        return _records(self._findings, _FINDING.validate_json)[0]
 
-    def commit_checkpoint(self, step: int, config: Config, spared: int | None = None) -> None:
-        """Give a staged checkpoint its name, and only then delete the oldest, other than `spared`."""
-        stamp = {"format_version": FORMAT_VERSION, "step": step}
-        _write(staging(self.checkpoint(step)) / "checkpoint.json", json.dumps(stamp))
-        _write(staging(self.checkpoint(step)) / self._config.name, to_toml(config))
-        commit(self.checkpoint(step))
-        for old in set(self.checkpoint_steps()[: -config.checkpoint.keep]) - {spared}:
-            _remove(self.checkpoint(old))
+    def write_findings(self, findings: Iterable[Finding]) -> None:
+        files.write(self._findings, "".join(json.dumps(asdict(finding)) + "\n" for finding in findings))
 
-    def drop_checkpoints(self, *, after: int) -> None:
-        for step in reversed(self.checkpoint_steps()):
-            if step > after:
-                _remove(self.checkpoint(step))
+    def metrics(self) -> list[dict[str, Any]]:
+        return _records(self._metrics, _parse_metrics)[0]
 
-    def best_result(self) -> dict[str, Any] | None:
-        stamp = self.best / "best.json"
-        return json.loads(stamp.read_text(encoding="utf-8-sig")) if stamp.exists() else None
-
-    def findings(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in _lines(self._findings)]
-
-    def write_findings(self, findings: Iterable[dict[str, Any]]) -> None:
-        _write(self._findings, "".join(json.dumps(finding) + "\n" for finding in findings))
-
-    def append_metrics(self, metrics: dict[str, float]) -> None:
+    def append_metrics(self, metrics: Mapping[str, float]) -> None:
         with self._metrics.open("a") as file:
-            print(
-                json.dumps({key: value if math.isfinite(value) else None for key, value in metrics.items()}), file=file
-            )
+            file.write(_metrics_line(metrics))
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of its metrics
 
+    def write_metrics(self, history: Iterable[Mapping[str, float]]) -> None:
+        files.write(self._metrics, "".join(map(_metrics_line, history)))
+
     def write_episodes(self, kind: str, step: int, episodes: Iterable[dict[str, Any]]) -> None:
         lines = "".join(json.dumps(episode, ensure_ascii=False) + "\n" for episode in episodes)
-        _write(self._episodes / f"{kind}_{step:06}.jsonl", lines)
+        files.write(self._episodes / f"{kind}_{step:06}.jsonl", scrubbed(lines))
+
+    def repair_logs(self) -> list[str]:
+        """Take out the lines that cannot be read, and say so. The files as they were are set aside."""
+        notes = []
+        metrics, damaged_metrics = _records(self._metrics, _parse_metrics)
+        findings, damaged_findings = _records(self._findings, _FINDING.validate_json)
+        for file, damaged in ((self._metrics, damaged_metrics), (self._findings, damaged_findings)):
+            if damaged:
+                copy = self._new_place_aside() / f"{file.name}.damaged"
+                copy.write_bytes(file.read_bytes())
+                notes.append(f"{file} had {damaged} damaged line(s), which are now left out. A copy is {copy}.")
+        if self._metrics.exists():
+            self.write_metrics(metrics)  # which also ends a last line that lacks only its newline
+        self.write_findings(findings)
+        return notes
 
     def rewind(self, step: int | None) -> Path | None:
         """Move aside what was logged after a checkpoint, or everything if there is none. Return where it went."""
-        for unfinished in self._checkpoints.glob(".*.partial"):
-            shutil.rmtree(unfinished)
         last = -1 if step is None else step
-        lines = self._metric_lines()
+        history = self.metrics()
+        later_lines = [line for line in history if line["step"] > last]
         names = (re.fullmatch(r"(?:train|eval)_(\d+)\.jsonl", file.name) for file in self._episodes.iterdir())
-        later = [self._episodes / name[0] for name in names if name and int(name[1]) > last]
-        if len(lines) <= last + 1 and not later:
+        later_files = [self._episodes / name[0] for name in names if name and int(name[1]) > last]
+        if not later_lines and not later_files:
             return None
+        aside = self._new_place_aside()
+        files.write(aside / self._metrics.name, "".join(map(_metrics_line, later_lines)))
+        self.write_metrics(line for line in history if line["step"] <= last)
+        for file in later_files:
+            file.rename(aside / file.name)
+        return aside
+
+    def set_aside(self, folder: Path) -> Path:
+        return folder.rename(self._new_place_aside() / folder.name)
+
+    def _new_place_aside(self) -> Path:
         aside = self.path / "superseded" / f"{time.time_ns()}"
         aside.mkdir(parents=True)
-        _write(aside / self._metrics.name, "".join(lines[last + 1 :]))  # line N is step N
-        _write(self._metrics, "".join(lines[: last + 1]))
-        for file in later:
-            file.rename(aside / file.name)
         return aside
 
     @contextmanager
@@ -156,65 +174,33 @@ class RunFolder:
                 raise UsageError(f"{self.path} cannot be locked ({error}). Mount its file system with flock.") from None
             yield
 
-    def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._metric_lines()]
 
-    def _metric_lines(self) -> list[str]:
-        return _lines(self._metrics)
-
-    def checkpoint_steps(self) -> list[int]:
-        numbers = (folder.name.removeprefix("step_") for folder in self._checkpoints.glob("step_*"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+def differences(old: Config, new: Config, keys: Iterable[str]) -> list[str]:
+    """A line for each of the keys that differs in more than a secret."""
+    before, after = redacted(old.model_dump()), redacted(new.model_dump())
+    values = {key: [side[key.split(".")[0]][key.split(".")[1]] for side in (before, after)] for key in keys}
+    return [f"{key}: {was!r} -> {now!r}" for key, (was, now) in values.items() if was != now]
 
 
-_OWN_NAMES = ("metrics.jsonl", "episodes", "checkpoints", "model", "best", "cloned", "guard.jsonl")
+def _records(file: Path, parse: Callable[[bytes], Record]) -> tuple[list[Record], int]:
+    """The lines that can be read, and the number of the others."""
+    lines = [line for line in (file.read_bytes() if file.exists() else b"").splitlines() if line.strip()]
+    records = []
+    for line in lines:
+        with suppress(ValueError):
+            records.append(parse(line.removeprefix(codecs.BOM_UTF8)))
+    return records, len(lines) - len(records)
 
 
-def staging(path: Path) -> Path:
-    """Where a file or folder is written before it takes its name."""
-    return path.with_name(f".{path.name}.partial")
+def _parse_metrics(line: bytes) -> dict[str, Any]:
+    metrics = json.loads(line)
+    if not isinstance(metrics, dict) or not isinstance(metrics.get("step"), int):
+        raise ValueError("no step")
+    if not all(value is None or isinstance(value, int | float) for value in metrics.values()):
+        raise ValueError("not a number")
+    return metrics
 
 
-def stage(folder: Path) -> None:
-    shutil.rmtree(staging(folder), ignore_errors=True)
-    staging(folder).mkdir()
-
-
-def commit(folder: Path) -> None:
-    for path in (*staging(folder).rglob("*"), staging(folder)):
-        _sync(path)  # or after a power cut the name could stand over empty files
-    old = folder.with_name(f".{folder.name}.old")
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    staging(folder).rename(folder)
-    _sync(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _lines(path: Path) -> list[str]:
-    lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-    return [line + "\n" for line in lines if line.strip()]
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove(folder: Path) -> None:
-    """Renamed first, so that a half-deleted checkpoint is never taken for a whole one."""
-    shutil.rmtree(folder.rename(staging(folder)))
-
-
-def _write(path: Path, text: str) -> None:
-    staging(path).write_text(text, encoding="utf-8", errors="backslashreplace")
-    staging(path).replace(path)
-
-
-def _value(config: Config, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name)
+def _metrics_line(metrics: Mapping[str, float | None]) -> str:
+    finite = {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
+    return json.dumps(finite) + "\n"

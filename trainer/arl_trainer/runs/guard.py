@@ -19,16 +19,17 @@ def judge(
     to_step = None
     if diagnosis.kind == "mastered":
         action = "none"
-        if metrics[-1].get("stage") in [metrics[one.step].get("stage") for one in findings if one.action == "none"]:
+        stages = {line["step"]: line.get("stage") for line in metrics}
+        if metrics[-1].get("stage") in [stages.get(one.step) for one in findings if one.action == "none"]:
             return None
     elif action == "warn":
         warned = {one.kind for one in findings if one.action == "warn" and one.step > history.healthy_step}
         if diagnosis.kind in warned or (warned and diagnosis.kind == "success_drop"):  # which names no new cause
             return None
     elif action == "rollback":
-        to_step = (
-            healthy_checkpoint(metrics, checkpoints, config) if rollbacks(findings) < settings.max_rollbacks else None
-        )
+        if rollbacks(findings) < settings.max_rollbacks:
+            earlier = [step for step in checkpoints if step < metrics[-1]["step"]]
+            to_step = healthy_checkpoint(metrics, earlier, config)
         action = "stop" if to_step is None else action
     cause, advice = CAUSES[diagnosis.kind]
     return Finding(
@@ -43,8 +44,9 @@ def judge(
 
 
 def healthy_checkpoint(metrics: Sequence[dict[str, Any]], checkpoints: Sequence[int], config: Config) -> int | None:
+    """A level that rises can put the last healthy step before them all. The oldest was kept as healthy, and serves."""
     healthy = _history(metrics, config).healthy_step
-    return max((step for step in checkpoints if step <= healthy), default=None)
+    return max((step for step in checkpoints if step <= healthy), default=min(checkpoints, default=None))
 
 
 def rollbacks(findings: Sequence[Finding]) -> int:

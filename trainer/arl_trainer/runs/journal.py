@@ -1,14 +1,16 @@
 """What a run says and writes about each step. Every rank calls it, and the first one does the work."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from arl_trainer.config.schema import Config
 from arl_trainer.ranks import Ranks
 from arl_trainer.records import Collected, Episode, Passes, Samples, UpdateStats, episodes_of, trained_turns
 from arl_trainer.runs.folder import RunFolder
-from arl_trainer.runs.metrics import outcome_metrics, pass_at_k, readable, training_metrics
+from arl_trainer.runs.metrics import outcome_metrics, pass_at_k, readable, training_metrics, validation_metrics
 from arl_trainer.runs.progress import Log
 from arl_trainer.runs.speed import speed_metrics, work_metrics
 
@@ -20,6 +22,7 @@ class Journal:
         self.config, self._folder, self._ranks, self._log, self._sink = config, folder, ranks, log, sink
         self._metrics: dict[str, float] = {}
         self._times: dict[str, float] = {}
+        self._history: list[dict[str, Any]] = []  # on the first rank alone
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -55,29 +58,47 @@ class Journal:
         if seconds is not None:  # it overlaps the other phases, so it is no part of the step's time
             self._metrics["time/background"] = seconds
 
-    def record_evaluation(self, step: int, episodes: Sequence[Episode]) -> None:
-        if self._ranks.is_first:
-            self._metrics |= outcome_metrics("eval", episodes)
-            if (k := self.config.eval.samples) > 1:
-                self._metrics[f"eval/pass@{k}"] = pass_at_k(episodes, k)
-            self._report_failures(episodes)
-            self._folder.write_episodes("eval", step, readable(episodes))
+    def record_evaluation(self, step: int, test: Sequence[Episode], validation: Sequence[Episode]) -> None:
+        if not self._ranks.is_first:
+            return
+        self._metrics |= outcome_metrics("eval", test) | validation_metrics(validation)
+        if (k := self.config.eval.samples) > 1 and "eval/success" in self._metrics:
+            self._metrics[f"eval/pass@{k}"] = pass_at_k(test, k)
+        self._report_failures(test, "count as lost")
+        self._folder.write_episodes("eval", step, readable(test))
 
-    def _write_step(self, step: int, lr: float, flops_per_token: float) -> dict[str, float]:
-        metrics = {"step": step} | self._metrics | ({"lr": lr} if step else {})
-        metrics |= self._times | {"time/step": sum(self._times.values())}
-        metrics |= speed_metrics(metrics, flops_per_token, self._ranks.device, self._ranks.size)
+    def _write_step(self, step: int, lr: float, flops_per_token: float) -> None:
+        """A step that a halt cut short is written twice, and its second line replaces the first."""
+        is_again = bool(self._history) and self._history[-1]["step"] == step
+        earlier = self._history.pop() if is_again else {}
+        times = {name: value for name, value in earlier.items() if name.startswith("time/")} | self._times
+        metrics = {"step": step} | earlier | self._metrics | ({"lr": lr} if step else {}) | times
+        metrics["time/step"] = (earlier.get("time/step") or 0) + sum(self._times.values())
+        if not is_again:
+            metrics |= speed_metrics(metrics, flops_per_token, self._ranks.device, self._ranks.size)
         self._metrics, self._times = {}, {}
-        if self._ranks.is_first:
+        if not self._ranks.is_first:
+            return
+        self._history.append(metrics)
+        if is_again:
+            self._folder.write_metrics(self._history)
+        else:
             self._folder.append_metrics(metrics)
+        numbers = {name: math.nan if value is None else value for name, value in metrics.items()}
         if self._sink:
-            self._sink(metrics)
-        self._log.stepped(step, self.config.run.steps, metrics)
-        return metrics
+            self._sink(numbers)
+        self._log.stepped(step, self.config.run.steps, numbers)
 
-    def _report_failures(self, episodes: Sequence[Episode]) -> None:
-        if failed := [episode for episode in episodes if episode.failed]:
-            self._log.say(
-                f"The environment failed in {len(failed)} episode(s), which are left out. "
-                f"The first, on task {failed[0].task}: {failed[0].last_observation}"
-            )
+    def _report_failures(self, episodes: Sequence[Episode], fate: str = "are not trained on") -> None:
+        if message := failure_message(episodes, fate):
+            self._log.say(message)
+
+
+def failure_message(episodes: Sequence[Episode], fate: str) -> str | None:
+    failed = [episode for episode in episodes if episode.failed]
+    if not failed:
+        return None
+    return (
+        f"The environment failed in {len(failed)} episode(s), which {fate}. "
+        f"The first, on task {failed[0].task}: {failed[0].last_observation}"
+    )

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import pstdev
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from arl_trainer.records import (
     Scores,
     UpdateStats,
     episodes_of,
+    scored_returns,
     trained_turns,
     turns_of,
+    with_losses,
 )
 
 LOW_RATIO = -0.003  # the mean log-ratio at which ARLArena's mask drops a bad turn
@@ -31,22 +34,25 @@ def _mean(values: Iterable[float]) -> float:
 
 
 def outcome_metrics(prefix: str, played: Sequence[Episode]) -> dict[str, float]:
-    episodes = [episode for episode in played if not episode.failed]
-    metrics = {
-        "success": _mean(episode.success for episode in episodes),
-        "return": _mean(episode.total_reward for episode in episodes),
-        "turns": _mean(len(episode.turns) for episode in episodes),
-        "valid": _mean(turn.valid for turn in turns_of(episodes)),
-        "context_limit": _mean(episode.ending == "context_limit" for episode in episodes),
-        "episodes": len(episodes),
-        "failed": len(played) - len(episodes),
+    """The score is over every episode, and one that failed is lost. An environment that tells no success gets none."""
+    played = with_losses(played)
+    whole = [episode for episode in played if not episode.failed]
+    told = [episode for episode in played if episode.success is not None]
+    metrics = {"success": _mean(bool(episode.success) for episode in told)} if told else {}
+    metrics |= {
+        "return": _mean(scored_returns(played)),
+        "turns": _mean(len(episode.turns) for episode in whole),
+        "valid": _mean(turn.valid for turn in turns_of(whole)),
+        "context_limit": _mean(episode.ending == "context_limit" for episode in whole),
+        "episodes": len(whole),
+        "failed": len(played) - len(whole),
     }
-    if any(episode.score is not None for episode in episodes):
-        metrics["score"] = _mean(episode.score or 0.0 for episode in episodes)
+    if any(episode.score is not None for episode in whole):
+        metrics["score"] = _mean(episode.score or 0.0 for episode in played)
     by_type = defaultdict(list)
-    for episode in episodes:
+    for episode in told:
         if episode.task_type is not None:
-            by_type[f"success/{episode.task_type}"].append(episode.success)
+            by_type[f"success/{episode.task_type}"].append(bool(episode.success))
     metrics |= {name: _mean(by_type[name]) for name in sorted(by_type)}
     metrics = {f"{prefix}/{name}": value for name, value in metrics.items()}
     for label in sorted({episode.env for episode in played if episode.env is not None}):
@@ -55,10 +61,17 @@ def outcome_metrics(prefix: str, played: Sequence[Episode]) -> dict[str, float]:
     return metrics
 
 
+def validation_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    metrics = outcome_metrics("validation", episodes)
+    names = [f"validation/{name}" for name in ("success", "return", "valid", "episodes", "failed")]
+    spread_of_returns = {"validation/return_std": pstdev(scored_returns(episodes))}
+    return {name: metrics[name] for name in names if name in metrics} | spread_of_returns
+
+
 def pass_at_k(episodes: Sequence[Episode], k: int) -> float:
     """The share of tasks won at least once. Each task's k episodes stand together."""
     tasks = (episodes[first : first + k] for first in range(0, len(episodes), k))
-    return _mean(any(one.success for one in task) for task in tasks if not any(one.failed for one in task))
+    return _mean(any(one.success for one in task) for task in tasks if task[0].success is not None)
 
 
 def training_metrics(
@@ -120,7 +133,7 @@ def readable(episodes: Sequence[Episode], samples: Samples | None = None) -> Ite
     if samples is not None:
         lengths = torch.tensor([len(turn.reply) for turn in turns_of(episodes)])
         advantages = iter(_by_turn(samples.advantages[: lengths.sum()], lengths).tolist())
-    for episode in episodes:
+    for episode in with_losses(episodes):
         turns = [
             {"observation": turn.observation, "reply": turn.text, "action": turn.action}
             | {"valid": turn.valid, "reward": turn.reward, "tokens": len(turn.reply)}

@@ -1,5 +1,6 @@
 """Shows how a run is going: a live view in a terminal, and plain lines in a log."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,11 +9,13 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from arl_trainer.terminal import printable
+from arl_trainer.terminal import printable, stopping_if_closed
 
 _SHOWN = {
     "eval/success": "test success {:.0%}",
+    "eval/return": "test return {:.3g}",
     "train/success": "success {:.0%}",
+    "train/return": "return {:.3g}",
     "train/valid": "valid {:.0%}",
     "entropy": "entropy {:.2f}",
     "grad_norm": "grad {:.2f}",
@@ -24,7 +27,8 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 class Log:
     def say(self, line: str) -> None:
-        print(printable(line), flush=True)
+        with stopping_if_closed(sys.stdout):
+            print(printable(line), flush=True)
 
     def phase(self, name: str) -> None:
         """Only a live view shows what is running now."""
@@ -52,7 +56,8 @@ class LiveView(Log):
         self._show("")
 
     def say(self, line: str) -> None:
-        self._live.console.print(Text(printable(line)))
+        with stopping_if_closed(self._live.console.file):
+            self._live.console.print(Text(printable(line)))
 
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
@@ -68,9 +73,9 @@ class LiveView(Log):
         if "train/success" in metrics:
             self._successes.append(metrics["train/success"])
         line = summary(step, steps, metrics)
-        if "eval/success" in metrics:
+        if "eval/return" in metrics:
             self.say(line)
-        self._show("" if "eval/success" in metrics else line)
+        self._show("" if "eval/return" in metrics else line)
 
     def _show(self, line: str) -> None:
         curve = "".join(_BARS[round(share * (len(_BARS) - 1))] for share in self._successes[-64:])
@@ -78,7 +83,9 @@ class LiveView(Log):
 
 
 def summary(step: int, steps: int, metrics: dict[str, float]) -> str:
-    parts = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
+    # The return stands in where there is no success.
+    hidden = {key.replace("success", "return") for key in metrics if key.endswith("/success")}
+    parts = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics.keys() - hidden]
     if skipped := metrics.get("skipped_updates"):
         parts.append(f"skipped {skipped} update(s) whose gradient was not finite")
     return "  ".join([f"step {step}/{steps}", *parts])
@@ -90,5 +97,10 @@ def progress_view() -> Iterator[Log]:
     if not console.file.isatty() or console.is_dumb_terminal:
         yield Log()
         return
-    with Live(console=console, refresh_per_second=2) as live:
+    live = Live(console=console, refresh_per_second=2)
+    live.start()
+    try:
         yield LiveView(live)
+    finally:
+        with stopping_if_closed(console.file):
+            live.stop()

@@ -2,26 +2,29 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
 from arl_kernels.backends import choose
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import COLLAPSED, Stopped, UsageError
+from arl_trainer.errors import COLLAPSED, Halt, Stopped, UsageError
 from arl_trainer.formats import FORMAT_VERSION, Finding
 from arl_trainer.ranks import Ranks
-from arl_trainer.runs import guard
-from arl_trainer.runs.folder import RunFolder, commit, stage, staging
+from arl_trainer.redaction import redacted
+from arl_trainer.runs import best, files, guard
+from arl_trainer.runs.best import Validation
+from arl_trainer.runs.folder import MODEL_STAMP, RunFolder
 from arl_trainer.runs.journal import Journal, Sink
 from arl_trainer.runs.progress import Log, Silence, progress_view
+from arl_trainer.runs.resuming import changes_since, last_line, load_newest
 from arl_trainer.runs.sinks import open_sinks
-from arl_trainer.signals import stop_requests
+from arl_trainer.signals import requested_stop, stop_requests
 
 SLOW_ATTENTION = ("megatron", "torch")  # it launches a kernel for each sequence
 
@@ -35,7 +38,11 @@ class Trained(Protocol):
     @property
     def flops_per_token(self) -> float: ...
 
-    def save(self, folder: Path, step: int) -> None: ...
+    def inputs(self) -> dict[str, str]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def go_on(self, step: int) -> None: ...
 
     def load(self, folder: Path) -> None: ...
 
@@ -45,12 +52,9 @@ class Trained(Protocol):
 
 
 class Run(Journal):
-    def __init__(
-        self, config: Config, folder: RunFolder, ranks: Ranks, log: Log, sink: Sink | None, signal: Callable[[], int]
-    ) -> None:
+    def __init__(self, config: Config, folder: RunFolder, ranks: Ranks, log: Log, sink: Sink | None) -> None:
         super().__init__(config, folder, ranks, log, sink)
-        self._signal = signal
-        self._history: list[dict[str, Any]] = []  # whole on the first rank alone
+        self._inputs: dict[str, str] = {}  # on the first rank alone
         self._findings: list[Finding] = []
 
     @classmethod
@@ -58,24 +62,27 @@ class Run(Journal):
     def opened(cls, config: Config, folder: RunFolder, ranks: Ranks) -> Iterator[Self]:
         ranks.barrier()  # every rank has checked the folder before the first one changes it
         with ExitStack() as stack:
+            stack.enter_context(stop_requests())
             log: Log = Silence()
             sink = None
             if ranks.is_first:
                 stack.enter_context(folder.claimed(config))
                 log = stack.enter_context(progress_view())
-                sink = stack.enter_context(open_sinks(config.run.sinks, folder.path, config.model_dump(), log.say))
-            signal = stack.enter_context(stop_requests())
+                settings = redacted(config.model_dump())
+                sink = stack.enter_context(open_sinks(config.run.sinks, folder.path, settings, log.say))
             kernels = choose(config.learner.kernels, ranks.device)
             log.say(
                 f"Training {config.model.name} on {', '.join(config.env.members())} with {config.algorithm.preset}, "
                 f"in {config.model.dtype} on {ranks.size} × {ranks.device.type}, with {kernels}.\n"
                 f"Run folder: {folder.path}"
             )
+            if config.eval.split == "train":
+                log.say("eval.split is train, so the test figures are on tasks that the run trains on.")
             if ranks.device.type == "cuda" and config.rollout.engine == "builtin":
-                log.say("The builtin engine is slow on a GPU. Install vLLM, and pass --rollout.engine vllm.")
+                log.say("The builtin engine is slow on a GPU. With vLLM installed, rollout.engine auto takes that.")
             if ranks.device.type == "cuda" and (config.learner.backend, config.learner.attention) == SLOW_ATTENTION:
                 log.say("Megatron's torch attention is slow on a GPU. Pass --learner.attention flash, or cudnn.")
-            yield cls(config, folder, ranks, log, sink, signal)
+            yield cls(config, folder, ranks, log, sink)
 
     def is_due(self, step: int, every: int) -> bool:
         return step == self.config.run.steps or (step > 0 and every > 0 and step % every == 0)
@@ -85,43 +92,78 @@ class Run(Journal):
         return self.config.learner.schedule(step) * self.config.guard.lr_factor ** guard.rollbacks(self._findings)
 
     def restore(self, trained: Trained) -> int | None:
-        """Load the last checkpoint and return the step to go on from, or None for a run that has none."""
+        """Load the last whole checkpoint and return the step to go on from, or None for a run that has none."""
         if trained.note:
             self._log.say(trained.note)
-        step = self._folder.last_checkpoint()
-        self._findings = self._ranks.agreed(lambda: [Finding(**one) for one in self._folder.findings()])
+        if self._ranks.is_first:
+            self._inputs = trained.inputs()
+            for note in self._folder.repair_logs():
+                self._log.say(f"warning: {note}")
+        self._findings = self._ranks.agreed(self._folder.findings)
+        step = self._load(self._ranks.agreed(self._folder.checkpoints.steps), trained)
         stopped = bool(self._findings) and (self._findings[-1].action, self._findings[-1].step) == ("stop", step)
         if step is not None:
             finished = step == self.config.run.steps
             more = f"Raise --run.{'budget' if self.config.run.budget else 'steps'} to go on."
             self._log.say(f"Already at step {step}. {more}" if finished else f"Resuming after step {step}.")
+            for change in changes_since(self._folder.checkpoints, step, self.config, self._inputs):
+                self._log.say(f"warning: {change}")
         self._return_to(step, trained)
         if step is None or not stopped:
             return step
         self._findings.pop()  # it is judged again, since guard.action may be another now
-        return self.safeguard(step, trained, saved=True)
+        return self.safeguard(step, trained)
+
+    def evaluates(self, step: int) -> bool:
+        return step == 0 or self.is_due(step, self.config.eval.every)
+
+    def lacks_evaluation(self, step: int) -> bool:
+        """As when the run halted in the middle of it."""
+
+        def is_missing() -> bool:
+            return any(line["step"] == step and "eval/return" not in line for line in self._history)
+
+        return self.evaluates(step) and self._ranks.agreed(is_missing)
+
+    @contextmanager
+    def saving_on_halt(self, step: int, trained: Trained) -> Iterator[None]:
+        """While this holds, the weights must be those of `step` wherever the run can halt."""
+        try:
+            yield
+        except Halt as halt:
+            if step == 0 and not self.config.sft.steps:  # nothing is lost, and the settings can still be corrected
+                raise
+            if self._ranks.agreed(lambda: not self._history or self._history[-1]["step"] < step):
+                self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
+            self._save(step, trained)
+            if stop := self._signal_stop(step):
+                raise stop from None
+            raise UsageError(f"{halt}\nSaved step {step}. The same command resumes.") from None
 
     def log_step(self, step: int, trained: Trained) -> None:
-        metrics = self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
-        self._history.append(metrics)
-        if result := self._ranks.agreed(lambda: self._new_best(metrics)):
-            self.export("best", trained, {"best.json": json.dumps(result)})
+        self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
+        if result := self._ranks.agreed(self._new_best):
+            self.export(self._folder.best.name, trained, {best.STAMP: result.model_dump_json(by_alias=True)})
 
-    def safeguard(self, step: int, trained: Trained, *, saved: bool = False) -> int:
+    def safeguard(self, step: int, trained: Trained) -> int:
         """Judge the run, save it if that is due, and return the step to go on from. One rank's signal stops all."""
-        config, checkpoints = self.config, self._folder.checkpoint_steps
+        config, checkpoints = self.config, self._folder.checkpoints.steps
         finding = self._ranks.agreed(lambda: guard.judge(self._history, self._findings, checkpoints(), config))
         if finding is not None:
             self._log.say(str(finding))
             if finding.to_step is not None:
                 return self._roll_back(finding, trained)
             self._set_findings([*self._findings, finding])
-        stop = self._reason_to_stop(step, finding)
+        signalled = self._signal_stop(step)
+        stop = self._guard_stop(step, finding) or (signalled if step < config.run.steps else None)
         due = self.is_due(step, config.checkpoint.every) or (step == 0 and config.guard.action == "rollback")
-        if (due or stop) and not saved:
+        if due or stop:
             self._save(step, trained)
+        self._prune()
         if stop:
             raise stop
+        if due:
+            trained.go_on(step)
         return step
 
     def export(self, name: str, trained: Trained, notes: dict[str, str] | None = None) -> None:
@@ -130,63 +172,98 @@ class Run(Journal):
             for file, text in (notes or {}).items() if self._ranks.is_first else ():
                 (folder / file).write_text(text)
         if self._ranks.is_first:
-            commit(self._folder.path / name)
+            files.commit(self._folder.path / name)
 
     def finish(self, trained: Trained) -> None:
-        self.export(self._folder.model.name, trained)
-        self._log.phase("done")
-        self._log.say(f"The trained model is in {self._folder.model}")
-        if (best := self._folder.best_result()) and best["step"] != self.config.run.steps:
-            self._log.say(f"The best one, with {best['success']:.0%} at step {best['step']}, is in {self._folder.best}")
-
-    def _new_best(self, metrics: dict[str, float]) -> dict[str, Any] | None:
-        if "eval/success" not in metrics:
-            return None
-        result: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": metrics["step"]}
-        result |= {"success": metrics["eval/success"], "return": metrics["eval/return"]}
-        result["eval"] = self.config.eval.model_dump(mode="json", exclude={"every"})
-        best = self._folder.best_result()
-        if not best or not metrics["step"] or best["eval"] != result["eval"]:  # other tests do not compare
-            return result
-        return result if (result["success"], result["return"]) > (best["success"], best["return"]) else None
-
-    def _reason_to_stop(self, step: int, finding: Finding | None) -> Stopped | None:
-        signal = max(self._ranks.gather(self._signal()))
-        if finding is not None and finding.action == "stop":
-            why = (
-                "no rollback or healthy checkpoint is left"
-                if self.config.guard.action == "rollback"
-                else "it collapsed"
-            )
-            return Stopped(
-                f"Saved step {step}, and stopped since {why}. The best policy is in {self._folder.best}. "
-                "To go on all the same, pass --guard.action warn.",
+        folder, flagged = self._folder, any(one.is_collapse and one.to_step is None for one in self._findings)
+        fall = self._ranks.agreed(self._fall)
+        if flagged and fall:
+            last, top = fall
+            raise Stopped(
+                f"The run collapsed: its last policy has {last} on the validation tasks, and that of step {top.step} "
+                f"had {top}. So {folder.model} is not written. The best policy is in {folder.best}.",
                 COLLAPSED,
             )
-        if signal and step < self.config.run.steps:
+        stamp = {"format_version": FORMAT_VERSION, "step": self.config.run.steps}
+        self.export(folder.model.name, trained, {MODEL_STAMP: json.dumps(stamp)})
+        if self._ranks.is_first and not flagged and not fall:  # the last checkpoint is itself healthy
+            folder.checkpoints.prune(self.config.checkpoint.keep, None)
+        self._log.phase("done")
+        self._log.say(f"The trained model is in {folder.model}")
+        if (picked := Validation.read(folder.best)) and picked.step != self.config.run.steps:
+            self._log.say(f"The best one on the validation tasks, from step {picked.step}, is in {folder.best}")
+
+    def _new_best(self) -> Validation | None:
+        result, old = Validation.of(self._history[-1], self.config), Validation.read(self._folder.best)
+        if result is None:
+            return None
+        if old is not None and old.settings == result.settings:
+            return result if result.beats(old) else None
+        if self._folder.best.exists():
+            aside = self._folder.set_aside(self._folder.best)
+            self._log.say(f"The earlier best policy has no result on these validation tasks. It is now in {aside}.")
+        return result
+
+    def _fall(self) -> tuple[Validation, Validation] | None:
+        """The latest result on the validation tasks and the best one, if the first is far below the second."""
+        latest = next(filter(None, (Validation.of(line, self.config) for line in reversed(self._history))), None)
+        top = Validation.read(self._folder.best)
+        return (latest, top) if latest and top and latest.is_far_below(top) else None
+
+    def _prune(self) -> None:
+        """The last healthy checkpoint stays beside the newest."""
+        checkpoints, keep = self._folder.checkpoints, self.config.checkpoint.keep
+        if not self._ranks.is_first or len(steps := checkpoints.steps()) <= keep:
+            return
+        if self._fall():  # the guard's levels sink in a long collapse, and the validation tasks' do not
+            sound = [line["step"] for line in self._history if self._is_near_the_best(line)]
+            steps = [step for step in steps if step <= max(sound, default=0)] or steps[:1]
+        checkpoints.prune(keep, guard.healthy_checkpoint(self._history, steps, self.config))
+
+    def _is_near_the_best(self, metrics: dict[str, float]) -> bool:
+        result, top = Validation.of(metrics, self.config), Validation.read(self._folder.best)
+        return result is not None and top is not None and not result.is_far_below(top)
+
+    def _signal_stop(self, step: int) -> Stopped | None:
+        if signal := max(self._ranks.gather(requested_stop())):
             return Stopped(f"Saved step {step}, and stopped on a signal. The same command resumes.", 128 + signal)
         return None
+
+    def _guard_stop(self, step: int, finding: Finding | None) -> Stopped | None:
+        if finding is None or finding.action != "stop":
+            return None
+        why = "no rollback or healthy checkpoint is left" if self.config.guard.action == "rollback" else "it collapsed"
+        return Stopped(
+            f"Saved step {step}, and stopped since {why}. The best policy is in {self._folder.best}. "
+            "To go on all the same, pass --guard.action warn.",
+            COLLAPSED,
+        )
 
     def _roll_back(self, finding: Finding, trained: Trained) -> int:
         """If this is cut short before the finding is written, a resume comes to the same collapse again."""
         assert finding.to_step is not None
+        steps = self._ranks.agreed(self._folder.checkpoints.steps)
+        step = self._load([step for step in steps if step <= finding.to_step], trained)
+        assert step is not None
         if self._ranks.is_first:
-            self._folder.drop_checkpoints(after=finding.to_step)
-        self._set_findings([*self._findings, finding])
+            self._folder.checkpoints.drop(after=step)
+        self._set_findings([*self._findings, replace(finding, to_step=step)])
         share = self.config.guard.lr_factor ** guard.rollbacks(self._findings)
-        self._log.say(f"Rolling back to step {finding.to_step}, with the learning rate at {share:g} of its setting.")
-        self._return_to(finding.to_step, trained)
-        return finding.to_step
+        self._log.say(f"Rolling back to step {step}, with the learning rate at {share:g} of its setting.")
+        self._return_to(step, trained)
+        return step
+
+    def _load(self, steps: list[int], trained: Trained) -> int | None:
+        step, faults = load_newest(self._folder.checkpoints, steps, trained.load, self._ranks)
+        for damaged, fault in faults.items() if self._ranks.is_first else ():
+            path = self._folder.checkpoints.path(damaged)
+            aside = self._folder.set_aside(path)
+            self._log.say(f"warning: {path} is damaged: {fault}. Step {step} takes its place, and it is now {aside}.")
+        return step
 
     def _return_to(self, step: int | None, trained: Trained) -> None:
+        """The learner already has the weights of that step."""
         if step is not None:
-            try:
-                trained.load(self._folder.checkpoint(step))
-            except (CheckpointException, OSError) as error:
-                raise UsageError(
-                    f"{self._folder.checkpoint(step)} cannot be read ({_cause(error)}). "
-                    "Move it away to resume from before it."
-                ) from None
             trained.publish(step)
         last = -1 if step is None else step
         self._set_findings([one for one in self._findings if one.step <= last or one.action == "rollback"])
@@ -194,36 +271,35 @@ class Run(Journal):
             if aside := self._folder.rewind(step):
                 self._log.say(f"Later steps will run again. Their records are now in {aside}.")
             self._history = self._folder.metrics()
+            if (missing := last + 1 - len(self._history)) > 0:
+                self._log.say(f"warning: metrics.jsonl lacks {missing} of the steps up to {step}.")
 
     def _set_findings(self, findings: list[Finding]) -> None:
         self._findings = findings
         if self._ranks.is_first:
-            self._folder.write_findings(map(asdict, findings))
+            self._folder.write_findings(findings)
 
     def _save(self, step: int, trained: Trained) -> None:
+        checkpoints = self._folder.checkpoints
+        if step in self._ranks.agreed(checkpoints.steps):
+            return
         self._log.phase("save")
-        with self._staged(self._folder.checkpoint(step)) as folder:
-            trained.save(folder, step)
-        if self._ranks.is_first:
-            healthy = guard.healthy_checkpoint(self._history, self._folder.checkpoint_steps(), self.config)
-            spared = healthy if self.config.guard.action == "rollback" else None
-            self._folder.commit_checkpoint(step, self.config, spared)
+        with self._staged(checkpoints.path(step)) as folder:
+            trained.save(folder)
+            self._ranks.barrier()
+            checkpoints.commit(step, self.config, self._inputs, self._ranks)
 
     @contextmanager
     def _staged(self, folder: Path) -> Iterator[Path]:
         if self._ranks.is_first:
-            stage(folder)
+            files.stage(folder)
         self._ranks.barrier()
         try:
-            yield staging(folder)
+            yield files.staging(folder)
         except (CheckpointException, OSError, SafetensorError) as error:
-            shutil.rmtree(staging(folder), ignore_errors=True)
+            shutil.rmtree(files.staging(folder), ignore_errors=True)
             raise UsageError(
-                f"{folder} cannot be written ({_cause(error)}). If the disk is full, free some space. "
+                f"{folder} cannot be written ({last_line(error)}). If the disk is full, free some space. "
                 "The same command then resumes from the last whole checkpoint."
             ) from None
         self._ranks.barrier()
-
-
-def _cause(error: BaseException) -> str:
-    return str(error).strip().splitlines()[-1]

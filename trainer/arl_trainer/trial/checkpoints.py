@@ -45,7 +45,7 @@ def _from_megatron(
 ) -> Iterator[tuple[str, Tensor]]:
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 
-    from arl_trainer.learner.megatron.model import build_model
+    from arl_trainer.learner.megatron.model import build_model, load_weights
     from arl_trainer.learner.megatron.weights import WeightMap
 
     parallel_state.destroy_model_parallel()  # left by an earlier run in this process
@@ -55,7 +55,7 @@ def _from_megatron(
         model = build_model(config, pretrained, device).requires_grad_(False)
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         wanted = {"policy": model.sharded_state_dict(metadata={"dp_cp_group": group})}
-        model.load_state_dict(dist_checkpointing.load(wanted, str(folder))["policy"])
+        load_weights(model, dist_checkpointing.load(wanted, str(folder))["policy"])
         yield from WeightMap(model, pretrained).export()
     finally:
         parallel_state.destroy_model_parallel()

@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any, Literal, TypeVar
 
 from arl_envs.sandbox import shorten
-from arl_trainer.hosting.calls import EnvSpec, Failure, Make, Observation, Reset, Step, Traits
+from arl_trainer.hosting.calls import UNLIMITED, EnvSpec, Failure, Make, Observation, Reset, Step, Traits
 from arl_trainer.hosting.schemas import checked_call
 from arl_trainer.hosting.worker import Worker
 
@@ -73,7 +73,7 @@ class _Inspection:
             self._workers[0].release(0)
         traits = self._traits[self._specs["train"]]
         counts = (self._traits[spec].num_tasks for spec in self._specs.values())
-        sizes = "{} training and {} test tasks".format(*("unlimited" if n >= 2**31 else n for n in counts))
+        sizes = "{} training and {} test tasks".format(*("unlimited" if n == UNLIMITED else n for n in counts))
         tools = ", ".join(tool["function"]["name"] for tool in traits.tools or ())
         yield Finding(
             "ok", f"It builds, with {sizes}." + f" The schemas of its tools are valid: {tools}." * bool(tools)
@@ -102,7 +102,7 @@ class _Inspection:
         return [self._play(spec, task, choose, ask_expert=ask_expert) for spec, task in _in_time(order[: self._tasks])]
 
     def _drawn(self, spec: EnvSpec, count: int, chance: random.Random) -> list[int]:
-        """The first tasks, which an evaluation plays, by turns with any others."""
+        """The first tasks, by turns with any others."""
         total = self._traits[spec].num_tasks
         pairs = zip(range(min(count, total)), chance.sample(range(total), min(count, total)), strict=True)
         return list(dict.fromkeys(task for pair in pairs for task in pair))[:count]
@@ -150,13 +150,15 @@ class _Inspection:
 
     def _expert_wins(self, guided: list[Played], traits: Traits) -> Finding:
         if not traits.has_expert:
-            return Finding("warning", "There is no expert(). Train with --sft.steps 0, or with --sft.source format.")
+            return Finding("warning", "There is no expert(), so cloning needs another sft.source, such as format.")
         for played in guided:
             for turn, action in enumerate(played.actions):
                 fault = _call_fault(action, traits) or ("invalid" if not played.seen[turn + 1].valid else None)
                 if fault:
                     place = _place(played.spec, played.task, played.actions[: turn + 1])
                     return Finding("error", f"The expert's last action is {fault}, on {place}.")
+        if not any(played.seen[-1].tells_success for played in guided) and all(map(_is_rewarded, guided)):
+            return Finding("ok", f"The expert earns a reward in all {len(guided)} episodes.")
         lost = [played for played in guided if not played.seen[-1].success]
         if not lost:
             longest = max(len(played.actions) for played in guided)
@@ -224,12 +226,16 @@ def _outcomes(episodes: list[Played]) -> Iterator[Finding]:
     else:
         # An environment may name the key only when it is won, which these episodes need not have been.
         yield Finding(
-            "error" if any(end.terminated and end.reward > 0 for end in ends) else "warning",
-            "No episode's last step had info['success'], so success would always read 0%. Return {'success': won}.",
+            "warning",
+            "No episode's last step had info['success'], so runs are judged by their return. Return {'success': won}.",
         )
     returns = {sum(one.reward for one in played.seen) for played in episodes}
     if len(returns) == 1 and len({end.success for end in ends}) == 2:
         yield Finding("error", "Wins and losses earn the same reward, so there is nothing to learn. Pay 1 for a win.")
+
+
+def _is_rewarded(played: Played) -> bool:
+    return sum(one.reward for one in played.seen) > 0
 
 
 def _expert(seen: Observation, turn: int) -> str | None:

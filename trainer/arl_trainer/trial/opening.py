@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pickle import UnpicklingError
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
@@ -13,6 +14,8 @@ from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
 from arl_trainer.parts import open_engine, open_player
 from arl_trainer.rollout.player import Player
+from arl_trainer.runs.pickles import data_only
+from arl_trainer.runs.resuming import last_line
 from arl_trainer.tasks import evaluation_tasks
 from arl_trainer.trial.checkpoints import load_policy
 from arl_trainer.trial.subject import Subject
@@ -31,13 +34,14 @@ def open_policy(subject: Subject) -> Iterator[Collector]:
         with ranks.connected(), open_engine(config, pretrained, ranks) as engine:
             if subject.checkpoint is not None:
                 try:
-                    load_policy(engine, subject.checkpoint, config, pretrained, ranks.device)
-                except (CheckpointException, OSError) as error:
+                    with data_only():
+                        load_policy(engine, subject.checkpoint, config, pretrained, ranks.device)
+                except (CheckpointException, OSError, UnpicklingError) as error:
                     raise UsageError(
-                        f"{subject.checkpoint} cannot be read ({str(error).strip().splitlines()[-1]}). "
+                        f"{subject.checkpoint} cannot be read ({last_line(error)}). "
                         "If the run has just replaced it, try again. Otherwise pass other --weights."
                     ) from None
-            yield Collector(config=config, ranks=ranks, engine=engine, player=player)
+            yield Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=pretrained.context)
 
 
 def _megatron_can_run() -> bool:
@@ -49,11 +53,6 @@ def _megatron_can_run() -> bool:
 
 
 def _check_first_task(player: Player, config: Config) -> None:
-    (game,) = player.look(evaluation_tasks(config, player.pool)[:1])
-    if game.ending == "failed":
-        raise UsageError(f"The environment fails on task {game.assignment.task}:\n{game.episode().last_observation}")
-    if game.ending == "context_limit":
-        raise UsageError(
-            f"The first prompt has {len(game.prompt)} tokens, which leaves no room for rollout.max_tokens within "
-            f"rollout.max_context, {config.rollout.max_context}. Raise that, or shorten them."
-        )
+    (game,) = player.retries.run(player.look, evaluation_tasks(config, player.pool)[:1])
+    if game.failure:
+        raise UsageError(f"The environment fails on task {game.assignment.task}:\n{game.failure.message}")

@@ -96,8 +96,9 @@ def show(player: Player, mover: Mover, assignment: Assignment, *, counts_tokens:
     if episode.failed:
         raise UsageError(f"The environment failed on task {episode.task}:\n{episode.last_observation}")
     shown.show_last_turn(game)
+    outcome = {True: "Won", False: "Not won", None: "Ended"}[episode.success]
     _say(
-        f"{episode.last_observation}\n\n{'Won' if episode.success else 'Not won'} after {len(episode.turns)} turn(s), "
+        f"{episode.last_observation}\n\n{outcome} after {len(episode.turns)} turn(s), "
         f"with return {episode.total_reward:g}. Ending: {episode.ending}."
     )
 

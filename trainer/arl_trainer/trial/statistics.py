@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, pvariance
+from statistics import NormalDist, fmean, pvariance, stdev
+
+from scipy import stats
 
 CONFIDENCE = 0.95
 
@@ -16,6 +18,14 @@ def success_interval(tasks: Tasks) -> tuple[float, float]:
     centre, half = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     scale = 1 + z * z / count
     return 0.0 if share == 0 else (centre - half) / scale, 1.0 if share == 1 else (centre + half) / scale
+
+
+def mean_interval(means: Sequence[float]) -> list[float] | None:
+    """Student's interval for the mean of the tasks' own means. One task gives none."""
+    if len(means) < 2:
+        return None
+    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(means) - 1)) * stdev(means) / math.sqrt(len(means))
+    return [fmean(means) - half, fmean(means) + half]
 
 
 def effective_count(tasks: Tasks) -> float:

@@ -1,20 +1,26 @@
 """From a command line to a config for one device, and to the weights that are meant."""
 
-import json
 import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from arl_trainer.config.files import load_config, recipes, replace
+import torch
+
+from arl_trainer.algorithms.plugins import is_plugin
+from arl_trainer.config.files import load_config, recipes, replace, stored_config
 from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
+from arl_trainer.ranks import Ranks
+from arl_trainer.runs.best import Validation
+from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import RunFolder
+from arl_trainer.terminal import notify
 
 WEIGHTS_HELP = "of a run: final, best, latest or a checkpoint's step. By default final, or latest if it is unfinished"
-# These come before the user's flags, which may so bring back a colocated vLLM.
-_ONE_ENGINE = ("--rollout.engine=builtin", "--rollout.urls=[]", "--rollout.lag=0", "--rollout.tp=1")
+# These come before the user's flags.
+_ONE_ENGINE = ("--rollout.engine=auto", "--rollout.urls=[]", "--rollout.lag=0", "--rollout.tp=1")
 _AWAKE = "--rollout.sleep=false"
 
 
@@ -58,7 +64,12 @@ def settings(source: str | None, flags: Sequence[str]) -> Config:
     if config.rollout.urls:
         raise UsageError("Servers may hold any weights, so they cannot stand for a model. Leave rollout.urls out.")
     alone = {"tp": 1, "pp": 1, "fsdp": False, "attention": "torch", "fp8": "none", "liger": False, "offload": False}
-    return replace(config, "learner", **alone)
+    # Only training calls the user's reward, estimator or filter, so their files are not run.
+    algorithm = config.algorithm
+    estimator = "grpo" if is_plugin(algorithm.estimator) else algorithm.estimator
+    config = replace(config, "algorithm", estimator=estimator, filter="none")
+    config = replace(config, "reward", source="environment", model=None)
+    return replace(replace(config, "run", sinks=[]), "learner", **alone)
 
 
 def of_config(source: str | None, flags: Sequence[str], weights: str | None) -> Subject:
@@ -73,15 +84,18 @@ def of_run(name: str, flags: Sequence[str], weights: str | None) -> Subject:
     if (folder.path / "checkpoint.json").is_file():
         run, number = folder.path.absolute().parents[1], folder.path.name.removeprefix("step_").lstrip("0") or "0"
         raise UsageError(f"{name} is a checkpoint. Name its run, as in: {run} --weights {number}")
-    config, last = settings(name, flags), folder.last_checkpoint()
-    finished = last in (None, load_config(str(folder.path / "config.toml")).run.steps)
+    config, steps = settings(name, flags), folder.checkpoints.steps()
+    last = max(steps, default=None)
+    # A run that was extended, and then stopped or collapsed, still holds the model/ of its earlier end.
+    finished = last is None or (
+        last == stored_config(folder.path / "config.toml").run.steps and folder.model_step() in (None, last)
+    )
     folders = {"final": folder.model, "best": folder.best}
-    steps = sorted(path.name.removeprefix("step_") for path in folder.checkpoint(0).parent.glob("step_*"))
     choices = [kind for kind, path in folders.items() if path.is_dir()]
-    choices += ["latest"] * (last is not None) + [str(int(step)) for step in steps if step.isdecimal()]
+    choices += ["latest"] * (last is not None) + list(map(str, steps))
     if not choices:
         raise UsageError(f"{name} has saved no weights yet. Wait for its first checkpoint, or lower checkpoint.every.")
-    if weights is None:  # an extended run still holds the model/ of its earlier end
+    if weights is None:
         weights = "latest" if last is not None and not (finished and "final" in choices) else choices[0]
     if weights not in choices:
         raise UsageError(f"{name} has no weights {weights!r}. Pass --weights with one of: {', '.join(choices)}.")
@@ -94,17 +108,27 @@ def of_run(name: str, flags: Sequence[str], weights: str | None) -> Subject:
             if not is_set(flags, "rollout.cache_tokens"):  # the same bytes as in the run
                 tokens = max(config.rollout.cache_tokens // 2, config.rollout.max_context or 1)
                 config = replace(config, "rollout", cache_tokens=tokens)
-        step = _step_of_best(folder) if weights == "best" else last if finished else None
+        step = _step_of_best(folder) if weights == "best" else last if finished else folder.model_step()
         return Subject(config=config, run=folder.path, weights=weights, step=step)
-    chosen = int(weights) if weights.isdecimal() else last
-    assert chosen is not None
-    return Subject(
-        config=config, run=folder.path, weights="checkpoint", step=chosen, checkpoint=folder.checkpoint(chosen)
-    )
+    chosen = _whole_checkpoint(folder.checkpoints, steps if weights == "latest" else [int(weights)])
+    checkpoint = folder.checkpoints.path(chosen)
+    return Subject(config=config, run=folder.path, weights="checkpoint", step=chosen, checkpoint=checkpoint)
+
+
+def _whole_checkpoint(checkpoints: Checkpoints, steps: list[int]) -> int:
+    alone = Ranks(0, 1, torch.device("cpu"))
+    faults: list[str] = []
+    for step in reversed(steps):
+        if (fault := checkpoints.fault(step, alone)) is None:
+            if faults:
+                notify(f"warning: {' '.join(faults)} Step {step} takes its place.")
+            return step
+        faults.append(f"{checkpoints.path(step)} cannot be read: {fault}.")
+    raise UsageError(f"{' '.join(faults)} Pass other --weights.")
 
 
 def _step_of_best(folder: RunFolder) -> int | None:
-    try:
-        return int(json.loads((folder.best / "best.json").read_bytes())["step"])
-    except (OSError, ValueError, KeyError, TypeError):  # the weights serve without it
-        return None
+    result = Validation.read(folder.best)
+    if result is not None and result.settings is None:
+        notify(f"warning: An earlier release picked {folder.best} on the test tasks, so its result leans high.")
+    return None if result is None else result.step

@@ -143,3 +143,9 @@ def transformer_config(config: Config, pretrained: Pretrained, device: torch.dev
         **recomputation if config.learner.recompute else {},
         **transformer_engine.settings(config.learner),
     )
+
+
+def load_weights(model: Any, state: dict[str, Any]) -> None:
+    """Transformer Engine would unpickle a layer's stored extra state. Our FP8 recipes keep nothing there."""
+    own = {name: value for name, value in model.state_dict().items() if name.endswith("_extra_state")}
+    model.load_state_dict(state | own)

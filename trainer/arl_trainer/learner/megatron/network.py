@@ -19,7 +19,7 @@ from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.megatron import shifted_state, support, transformer_engine
-from arl_trainer.learner.megatron.model import build_model
+from arl_trainer.learner.megatron.model import build_model, load_weights
 from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
@@ -109,12 +109,12 @@ class MegatronNetwork(Network):
 
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._state(loading=True), str(folder))
-        self._policy.load_state_dict(state["policy"])
+        load_weights(self._policy, state["policy"])
         self._repair(state["optimizer"], folder)
         self._optimizer.load_state_dict(state["optimizer"])
         if self._reference is not None:
             wanted = self._reference.sharded_state_dict(metadata=_metadata())
-            self._reference.load_state_dict(dist_checkpointing.load(wanted, str(folder / "reference")))
+            load_weights(self._reference, dist_checkpointing.load(wanted, str(folder / "reference")))
 
     def _repair(self, state: dict[str, Any], folder: Path) -> None:
         """Check the optimizer's state against the policy, which is already loaded. See shifted_state.py."""

@@ -23,7 +23,7 @@ function valueAxis(chart, count) {
     const ticks = multiples(unit, Math.ceil(low / unit), Math.floor(high / unit)).map((power) => 10 ** power);
     return { ticks, log: true, place: (value) => (Math.log10(value) - low) / (high - low) };
   }
-  if (chart.section === "success") [low, high] = [Math.min(low, 0), Math.max(high, 1)];
+  if (chart.section === "success" && chart.share) [low, high] = [Math.min(low, 0), Math.max(high, 1)];
   if (low > 0 && (low < high / 3 || high - low < high / 100)) low = 0;
   if (low === high) [low, high] = low < 0 ? [low, 0] : [0, 1];
   const unit = roundUnit((high - low) / count);

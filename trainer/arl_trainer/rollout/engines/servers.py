@@ -5,6 +5,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Iterable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -19,14 +20,23 @@ from arl_trainer.rollout.engines.base import Completion, Request, every_tensor
 from arl_trainer.rollout.engines.client import LORA_VARIABLE, Client
 from arl_trainer.weight_files import write_weights
 
+_INFO = "server_info?config_format=json"
 ADAPTER_NAME = "arl-policy"
 POLL_SECONDS = 0.02  # then the player looks at its environments again
+
+
+def served_contexts(urls: list[str]) -> list[int]:
+    """The context of each server. If one does not answer, `check_servers` will say so."""
+    with suppress(UsageError), closing(Client(urls)) as client:
+        reports = client.call_all(_INFO, method="GET")
+        return [report["vllm_config"]["model_config"]["max_model_len"] for report in reports]
+    return []
 
 
 def check_servers(config: Config, pretrained: Pretrained) -> None:
     client = Client(config.rollout.urls)
     try:
-        reports = client.call_all("server_info?config_format=json", method="GET")
+        reports = client.call_all(_INFO, method="GET")
         tensors = client.call_all("collective_rpc", {"method": "compute_weight_checksums"})
     finally:
         client.close()
@@ -48,7 +58,9 @@ def check_servers(config: Config, pretrained: Pretrained) -> None:
             and (report["vllm_config"]["weight_transfer_config"] or {}).get("backend") != "nccl",
         }
         if any(wrong.values()):
-            raise UsageError(f"Start the vLLM server at {url} with {' '.join(filter(wrong.get, wrong))}.")
+            raise UsageError(
+                f"Start the vLLM server at {url} with {' '.join(filter(wrong.get, wrong))}. `arl serve` does so."
+            )
 
 
 class Transfer(Protocol):
@@ -77,7 +89,7 @@ class FolderTransfer:
 class ServerEngine:
     def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         self.team_size, self._leads, self._shapes = ranks.size, ranks.is_first, pretrained.shapes()
-        self._client, self._version = Client(config.rollout.urls), 0
+        self._client, self._version = Client(config.rollout.urls, config.run.outage_seconds), 0
         self._running: set[asyncio.Task[Completion]] = set()
         self._adapter_folder = Path(config.run.dir).resolve() / ".adapter"
         self._has_adapter = False
@@ -105,11 +117,17 @@ class ServerEngine:
         """The servers share no device with the learner."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        # Gathering each tensor is a collective, so every rank goes through all of them, whatever the servers do.
+        weights = iter(weights)
         if not self._leads:
-            deque(weights, maxlen=0)  # gathering each tensor is a collective
+            deque(weights, maxlen=0)
             return
-        self._client.call_all("pause?mode=abort")  # a killed job may have left requests behind
-        self._transfer.send(every_tensor(weights, self._shapes))
+        try:
+            self._client.call_all("pause?mode=abort")  # a killed job may have left requests behind
+            self._transfer.send(every_tensor(weights, self._shapes))
+        except UsageError:
+            deque(weights, maxlen=0)
+            raise
         self._client.call_all("resume")
         self._begin_version(version)
 
@@ -145,9 +163,6 @@ class ServerEngine:
         (choice,) = (await self._client.call(url, "inference/v1/generate", body))["choices"]
         versions = {span["version"] for span in choice["weight_versions"] or ()}
         if choice["finish_reason"] == "abort" or versions != {str(self._version)}:
-            raise UsageError(
-                f"{url} no longer has this run's weights: it was restarted, or another job uses it. "
-                "The same command resumes from the last checkpoint."
-            )
+            raise UsageError(f"{url} no longer has this run's weights: it was restarted, or another job uses it.")
         logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
         return Completion(key=request.key, tokens=tuple(choice["token_ids"]), logprobs=logprobs, version=self._version)

@@ -4,12 +4,12 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from arl_trainer.adapter import Adapter, sends_adapter
+from arl_trainer.adapter import Adapter, sends_adapter, vllm_lora_rank
 from arl_trainer.config.schema import Config
 from arl_trainer.errors import UsageError
 from arl_trainer.pretrained import Pretrained
@@ -28,7 +28,6 @@ for _name, _default in {
     os.environ.setdefault(_name, _default)
 
 from vllm import LLM, SamplingParams  # noqa: E402
-from vllm.config.lora import MaxLoRARanks  # noqa: E402
 from vllm.distributed import get_tp_group  # noqa: E402
 from vllm.lora.request import LoRARequest  # noqa: E402
 from vllm.platforms import current_platform  # noqa: E402
@@ -46,10 +45,7 @@ def check_supported(config: Config) -> None:
 def _lora_options(config: Config) -> dict[str, Any]:
     if not sends_adapter(config):
         return {}
-    rank, offered = config.learner.lora_rank, get_args(MaxLoRARanks)
-    if rank > max(offered):
-        raise UsageError(f"learner.lora_rank is {rank}, but vLLM takes at most {max(offered)}. Lower it.")
-    return {"enable_lora": True, "max_lora_rank": min(size for size in offered if size >= rank)}
+    return {"enable_lora": True, "max_lora_rank": vllm_lora_rank(config.learner.lora_rank)}
 
 
 class VllmEngine:

@@ -1,0 +1,91 @@
+"""Compares single expressions with SymPy. This file runs inside the sandbox, and answers each line with 0 or 1."""
+
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from decimal import Decimal
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.math_normalization import NormalizationConfig
+
+ROUNDED_DIGITS = 6  # a decimal with this many may stand for a number that has no end, such as 1/3
+FLOAT_DIGITS = 14  # beyond these, what Python prints is the noise of its floats
+_DECIMAL = re.compile(r"([+-]?\d*\.\d*[1-9])0*(?: ?\\(?:times|cdot) ?10\^\{(-?\d+)\})?")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
+
+
+def same_value(reference: str, answer: str) -> bool:
+    wanted, given = _parse(reference), _parse(answer)
+    if wanted == given or _is_zero(wanted - given):
+        return not wanted.has(sympy.nan, sympy.zoo)
+    return _rounds_to(wanted, answer) or _rounds_to(given, reference)
+
+
+def same_equation(*sides: str) -> bool:
+    """Each says that something is 0, and those two things differ by a constant factor."""
+    left, right, other_left, other_right = map(_parse, sides)
+    wanted, given = left - right, other_left - other_right
+    factor = sympy.simplify(wanted / given)
+    return bool(wanted.free_symbols and factor.is_number and factor.is_finite and factor.is_nonzero)
+
+
+def _parse(text: str) -> Any:
+    # The parser would drop these, or add numbers that stand side by side.
+    if re.search(r"[°%,]|\d \d|\d ?_", re.sub(r"\\[a-z]+_\{?\d+", "", text)):
+        raise ValueError(text)
+    text = _REPEATING.sub(_as_fraction, text)
+    text = re.sub(r"(?<![_\d])(\d+) ?(?=\()|(\)) ?(?=[\d(]|\\frac)", r"\1\2\\cdot ", text)
+    expression = latex2sympy(
+        text,
+        normalization_config=NormalizationConfig(malformed_operators=True, boxed="none"),
+        conversion_config=ConversionConfig(lowercase_symbols=False),
+    )
+    exact = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
+    return expression.xreplace(exact | {sympy.Symbol("i"): sympy.I}).doit()
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    numerator = int(whole + fixed + period) - int(whole + fixed or 0)
+    return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+
+
+def _is_zero(difference: Any) -> bool:
+    return bool(sympy.expand(difference) == 0 or difference.equals(0))
+
+
+def _rounds_to(value: Any, text: str) -> bool:
+    match = _DECIMAL.fullmatch(text)
+    if match is None or not value.is_real or not value.is_number:
+        return False
+    decimal = Decimal(f"{match[1]}e{match[2] or 0}")
+    _, digits, exponent = decimal.as_tuple()
+    error = abs(value - sympy.Rational(str(decimal)))
+    if len(digits) > FLOAT_DIGITS:
+        return bool(error <= abs(value) / 10**FLOAT_DIGITS)
+    has_an_end = value.is_Rational and 10 ** value.q.bit_length() % value.q == 0
+    return not has_an_end and len(digits) >= ROUNDED_DIGITS and bool(2 * error <= sympy.Integer(10) ** exponent)
+
+
+def main() -> None:
+    logging.disable()
+    replies = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(1, 2)
+    for line in sys.stdin:
+        seconds, function, arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # ends the process, even in native code
+        try:
+            verdict = globals()[function](*arguments)
+        except Exception:  # the parser raises plain exceptions for what it cannot read
+            verdict = False
+        os.write(replies, b"1" if verdict else b"0")
+
+
+if __name__ == "__main__":
+    main()

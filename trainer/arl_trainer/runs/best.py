@@ -1,0 +1,74 @@
+"""Which policy is a run's best, by the validation tasks, and whether the present one has fallen far below it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from arl_trainer.config.schema import KEYS, Config
+from arl_trainer.formats import FORMAT_VERSION, FREE_KEYS
+from arl_trainer.redaction import redacted
+from arl_trainer.tasks import VALIDATION_EPISODES
+
+STAMP = "best.json"
+STANDARD_ERRORS = 2.0
+VALID_FALL = 0.75  # of the best policy's share of valid turns
+
+
+class Validation(BaseModel):
+    """A policy's result on the validation tasks, as best.json holds it."""
+
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    success: float | None = None
+    mean_return: float = Field(alias="return")
+    return_std: float = 0.0
+    valid: float | None = None
+    episodes: int = 1
+    settings: str | None = None  # a digest. Only results with the same one compare. Format 1 picked on the test
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Any], config: Config) -> "Validation | None":
+        values = {name.removeprefix("validation/"): metrics[name] for name in metrics if name.startswith("validation/")}
+        if values.get("return") is None:
+            return None
+        values["episodes"] += values.pop("failed")
+        return cls.model_validate(values | {"step": metrics["step"], "settings": _settings_digest(config)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Validation | None":
+        """None if there is no stamp, or a damaged one."""
+        try:
+            return cls.model_validate_json((folder / STAMP).read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, UnicodeError, ValidationError):
+            return None
+
+    def __str__(self) -> str:
+        return f"a return of {self.mean_return:.3g}" if self.success is None else f"{self.success:.0%} success"
+
+    def beats(self, other: "Validation") -> bool:
+        return (self.success or 0, self.mean_return) > (other.success or 0, other.mean_return)
+
+    def is_far_below(self, best: "Validation") -> bool:
+        """By more than chance, in success or else in return, or by much of its valid turns."""
+        if best.success is None:
+            gap, variance = best.mean_return - self.mean_return, best.return_std**2 + self.return_std**2
+        else:
+            middle = (best.success + (self.success or 0)) / 2
+            gap, variance = best.success - (self.success or 0), 2 * middle * (1 - middle)
+        lost_the_format = (self.valid or 0) < VALID_FALL * (best.valid or 0)
+        return gap > STANDARD_ERRORS * math.sqrt(variance / self.episodes) or (lost_the_format and not self.beats(best))
+
+
+def _settings_digest(config: Config) -> str:
+    tables = redacted(config.model_dump(mode="json"))
+    fixed = [key.split(".") for key in KEYS if not key.startswith(FREE_KEYS)]
+    values = [tables[section][name] for section, name in fixed if section in ("model", "env", "curriculum", "rollout")]
+    values += [min(config.eval.episodes, VALIDATION_EPISODES), config.eval.temperature, config.eval.validation_split]
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,0 +1,121 @@
+"""A run's checkpoints: their stamps, their checksums, and which of them stay."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from arl_trainer.config.files import stored_config, to_toml
+from arl_trainer.config.schema import Config
+from arl_trainer.config.stored import CONFIG_FILE
+from arl_trainer.errors import UsageError
+from arl_trainer.formats import FORMAT_VERSION, check_version
+from arl_trainer.ranks import Ranks
+from arl_trainer.runs import files
+from arl_trainer.runs.pickles import fault_in_indexes
+
+STAMP = "checkpoint.json"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step:06}"
+
+    def steps(self) -> list[int]:
+        numbers = (folder.name.removeprefix("step_") for folder in self.folder.glob("step_*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def stamp(self, step: int) -> dict[str, Any] | None:
+        """None if it is missing or damaged."""
+        file = self.path(step) / STAMP
+        try:
+            stamp = dict(json.loads(file.read_bytes()))
+            version = stamp["format_version"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        check_version(file, version)
+        has_its_tables = version == 1 or all(isinstance(stamp.get(key), dict) for key in ("sha256", "inputs"))
+        return stamp if has_its_tables and stamp.get("step") == step else None
+
+    def newest(self) -> int | None:
+        """The last one whose stamp and settings can be read. Its weights are checked when they load."""
+        faults = {step: self._fault_in_settings(step) for step in self.steps()}
+        readable = [step for step, fault in faults.items() if fault is None]
+        if faults and not readable:
+            raise self.none_is_whole({step: fault for step, fault in faults.items() if fault})
+        return max(readable, default=None)
+
+    def recorded_inputs(self) -> dict[str, str]:
+        """The fingerprints in the newest one."""
+        step = self.newest()
+        return {} if step is None else dict((self.stamp(step) or {}).get("inputs", {}))
+
+    def config(self, step: int) -> Config:
+        return stored_config(self.path(step) / CONFIG_FILE)
+
+    def fault(self, step: int, ranks: Ranks) -> str | None:
+        """What is wrong with it. Every rank calls this, and reads its share of the files."""
+        if fault := self._fault_in_settings(step):
+            return fault
+        recorded = (self.stamp(step) or {}).get("sha256", {})
+        names = sorted(recorded)
+        for name, found in zip(names, _checksums(self.path(step), names, ranks), strict=True):
+            if found != recorded[name]:
+                return f"{name} is missing" if found is None else f"{name} does not match its checksum"
+        return fault_in_indexes(self.path(step))
+
+    def none_is_whole(self, faults: dict[int, str]) -> UsageError:
+        lines = [f"{self.path(step)} cannot be read: {fault}." for step, fault in faults.items()]
+        fix = "No earlier checkpoint can take its place. Restore it from a copy, or move it away to start again."
+        return UsageError("\n".join([*lines, fix]))
+
+    def commit(self, step: int, config: Config, inputs: dict[str, str], ranks: Ranks) -> None:
+        """Stamp a staged checkpoint and give it its name. Every rank calls this."""
+        staged = files.staging(self.path(step))
+
+        def listing() -> list[str]:
+            files.write(staged / CONFIG_FILE, to_toml(config))
+            return sorted(str(file.relative_to(staged)) for file in staged.rglob("*") if file.is_file())
+
+        names = ranks.agreed(listing)
+        checksums = dict(zip(names, _checksums(staged, names, ranks), strict=True))
+        if ranks.is_first:
+            stamp = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums, "inputs": inputs}
+            files.write(staged / STAMP, json.dumps(stamp, indent=1))
+            files.commit(self.path(step))
+
+    def prune(self, keep: int, spared: int | None) -> None:
+        for step in set(self.steps()[:-keep]) - {spared}:
+            files.remove(self.path(step))
+
+    def drop(self, *, after: int) -> None:
+        for step in reversed(self.steps()):
+            if step > after:
+                files.remove(self.path(step))
+
+    def _fault_in_settings(self, step: int) -> str | None:
+        if (stamp := self.stamp(step)) is None:
+            return f"{STAMP} is missing or damaged"
+        recorded = stamp.get("sha256", {}).get(CONFIG_FILE)
+        if recorded and recorded != _checksum(self.path(step) / CONFIG_FILE):
+            return f"{CONFIG_FILE} does not match its checksum"
+        try:
+            self.config(step)
+        except UsageError:
+            return f"{CONFIG_FILE} is missing or damaged"
+        return None
+
+
+def _checksums(folder: Path, names: Sequence[str], ranks: Ranks) -> list[str | None]:
+    return ranks.map(lambda mine: [_checksum(folder / name) for name in mine], names)
+
+
+def _checksum(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

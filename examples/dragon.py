@@ -8,6 +8,7 @@ CARE = {"hungry": "feed", "dirty": "wash", "bored": "play", "hurt": "heal"}
 class Dragon(gymnasium.Env):
     instructions = "Look after the dragon. You can feed, wash, play or heal."
     num_tasks = 4**4  # a task is four needs in a row
+    self_contained = True  # the first observation need not stay in the prompt
 
     def reset(self, *, seed=None, options=None):
         self.needs = [list(CARE)[seed // 4**place % 4] for place in range(4)]
@@ -25,5 +26,4 @@ class Dragon(gymnasium.Env):
 
     def look(self):
         mood = self.needs[0] if self.needs else "happy"
-        # The instructions are the whole task. Without the key, the first observation would stay in every prompt.
-        return f"The dragon is {mood}.", {"task": "", "actions": list(CARE.values()), "state": self.needs}
+        return f"The dragon is {mood}.", {"actions": list(CARE.values()), "state": self.needs}

@@ -1,4 +1,7 @@
-"""Lists the public surface, one fact a line: `python -m tests.surface > tests/data/surface.txt`."""
+"""Lists the names and defaults that the user docs show, one fact a line.
+
+`python -m tests.surface > tests/data/surface.txt` records those of a release.
+"""
 
 import contextlib
 import dataclasses
@@ -42,6 +45,11 @@ def surface():
             cli.main([command, "--help"])
         flags = sorted(set(re.findall(r"(?<![\w-])--[a-z-]+(?![\w.-])", text.getvalue())) - {"--nproc-per-node"})
         yield from (f"arl {command} {flag}".strip() for flag in ("", *flags))
+
+
+def name_in(line):
+    """The key, flag, function or argument that a line is about."""
+    return re.split(r" (?:=|at|takes) ", line)[0].split()[-1]
 
 
 def _signature(name, value, *, ordered=True):

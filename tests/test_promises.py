@@ -1,4 +1,9 @@
-"""What a release offered and wrote keeps working."""
+"""The two promises of CONTRIBUTING.md.
+
+1. A program that follows a release's user docs keeps working. A break needs its old name and its upgrade step in
+   CHANGELOG.md. Everything that those docs do not show may change freely.
+2. Run folders and checkpoints that a release wrote open, whole, in every later one.
+"""
 
 import json
 import re
@@ -15,15 +20,29 @@ from arl_trainer.config.reference import as_markdown
 from tests.support.cases import ROOT
 from tests.support.processes import environment
 from tests.support.runs import final_weights, metrics
-from tests.surface import surface
+from tests.surface import name_in, surface
 
 DATA = ROOT / "tests" / "data"
 
 
-def test_the_public_surface_is_the_listed_one():
-    listed, present = set((DATA / "surface.txt").read_text().splitlines()), set(surface())
-    assert not listed - present, "a release offered these, so they must stay"
-    assert not present - listed, "these would be supported for good. If that is meant, see tests/surface.py"
+def test_each_break_of_a_released_name_or_default_is_in_the_changelog():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    gone = set((DATA / "surface.txt").read_text().splitlines()) - set(surface())
+    unexplained = [line for line in sorted(gone) if f"`{name_in(line)}" not in changelog]
+    assert not unexplained, "break these only if users gain, and give the old name and the upgrade step"
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("key sft.steps = 20", "sft.steps"),
+        ("key learner.attention takes flash", "learner.attention"),
+        ("arl_kernels.policy_loss: config at 4", "config"),
+        ("arl eval --json", "--json"),
+    ],
+)
+def test_the_name_that_a_changelog_must_give(line, name):
+    assert name_in(line) == name
 
 
 def test_a_stored_run_opens_and_resumes(tmp_path, monkeypatch, capsys):
@@ -31,6 +50,7 @@ def test_a_stored_run_opens_and_resumes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(DATA / "run_v1", tmp_path / "stored"))
     run, third = tmp_path / "stored" / "run", json.loads((DATA / "run_v1" / "next.json").read_text())
     before, weights = metrics(run), final_weights(run)
+    best = (run / "best" / "model.safetensors").read_bytes()
     for name in ("model", "best", "cloned"):
         assert not any(AutoModelForCausalLM.from_pretrained(run / name, output_loading_info=True)[1].values())
     main(["report", "run"])
@@ -44,6 +64,8 @@ def test_a_stored_run_opens_and_resumes(tmp_path, monkeypatch, capsys):
     main(["train", "run/config.toml", "--run.steps", "3"])
     assert metrics(run)[:3] == before
     assert {key: metrics(run)[3][key] for key in third} == pytest.approx(third, rel=1e-3)
+    assert best in [file.read_bytes() for file in run.glob("**/best/model.safetensors")]
+    assert "keep_task = false" in (run / "config.toml").read_text()
 
 
 def test_the_config_reference_is_current():

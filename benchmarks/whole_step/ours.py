@@ -23,8 +23,7 @@ run = {{ steps = 3 }}
 model = {{ dtype = "float32" }}
 env = {{ name = "__main__:Replay", max_turns = {WORK.turns} }}
 learner = {{ lr = {LR}, weight_decay = 0 }}
-sft = {{ steps = 0 }}
-eval = {{ episodes = 1 }}
+eval = {{ episodes = 1, split = "train" }}
 
 [rollout]
 tasks = {WORK.tasks}
@@ -36,11 +35,9 @@ system = "{SYSTEM}"
 
 [algorithm]
 preset = "grpo"
-pool = "episodes"
+aggregation = "token-mean"
 minibatches = 1
 kl_coef = 0
-entropy_coef = 0
-format_penalty = 0
 """
 
 

@@ -48,6 +48,7 @@ class GridWorld(gymnasium.Env[str, str]):
     """A subclass draws boards, and says what a move does."""
 
     in_process = True
+    self_contained = True  # each observation shows the whole task
 
     def __init__(
         self, split: str, rules: str, moves_per_turn: int, max_moves: int | None, splits: Sequence[str] = SPLITS
@@ -96,8 +97,7 @@ class GridWorld(gymnasium.Env[str, str]):
         return "" if self._max_moves is None else f"\nMoves left: {self._max_moves - self._moves_made}"
 
     def _info(self) -> dict[str, Any]:
-        # Each observation shows the whole task, so no earlier one needs to stay in the prompt.
-        return {"task": "", "state": self._board() + self._budget(), "actions": list(MOVES)}
+        return {"state": self._board() + self._budget(), "actions": list(MOVES)}
 
     def _set_up(self, seed: int | None, source: random.Random) -> None:
         if not any(self._draw(source) for _ in range(ATTEMPTS)):

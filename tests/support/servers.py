@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from arl_trainer.cli import main
 from arl_trainer.rollout.engines.client import SERVE_FLAGS
 from tests.support.cases import ROOT
-from tests.support.processes import environment, free_port
+from tests.support.processes import environment, free_port, wait_until
 
 
 @contextmanager
@@ -40,6 +41,24 @@ def vllm_server(model, *flags, launcher=(), **variables):
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
             server.wait()
+
+
+@contextmanager
+def arl_serve(*arguments, log):
+    """The command itself. Without a GPU, it starts tests/cpu_serve.py in the place of `vllm serve`."""
+    code = "import sys; from arl_trainer import cli, serving; "
+    if not torch.cuda.is_available():
+        code += f"serving.VLLM[1:] = [{str(ROOT / 'tests' / 'cpu_serve.py')!r}]; "
+    small = ["--kv-cache-memory-bytes", "400000000", "--gpu-memory-utilization", "0.2"]
+    command = [sys.executable, "-c", f"{code}cli.main()", "serve", *arguments, "--", *small]
+    with open(log, "w") as file, subprocess.Popen(command, env=environment(), stdout=file, stderr=file) as serving:
+        try:
+            wait_until(lambda: "Ready" in log.read_text() or serving.poll() is not None, 600)
+            assert serving.poll() is None, log.read_text()[-9000:]
+            main(["serve", *arguments, "--wait"])
+            yield serving
+        finally:
+            serving.terminate()
 
 
 def _answers(url):

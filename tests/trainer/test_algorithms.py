@@ -22,7 +22,7 @@ from tests.support.runs import turn
 
 def estimate(episodes, strategies=(), **settings):
     """Return the advantages, and the critic's targets or None."""
-    config = AlgorithmConfig(**{"preset": "grpo", "gamma": 1.0} | settings)
+    config = AlgorithmConfig(**{"preset": "gigpo", "estimator": "grpo", "gamma": 1.0} | settings)
     rows = [(episode, number, t) for number, episode in enumerate(episodes) for t in episode["turns"]]
     places = {strategy["id"]: place for place, strategy in enumerate(strategies)}
 
@@ -177,23 +177,27 @@ def test_only_the_passes_that_matter_are_asked_for(preset, minibatches, wanted):
 
 def test_a_turn_is_idle_only_if_no_term_uses_it():
     groups = [Group((episode(turn()), episode(turn()))), Group((episode(turn(reward=1.0)), episode(turn())))]
-    assert idle_turns(groups, configured(preset="dr-grpo", entropy_coef=0)) == {0, 1}
-    for preset in ("dr-grpo", "rloo", "ppo"):  # with an entropy bonus, a KL term and a critic
+    assert idle_turns(groups, configured(preset="dr-grpo")) == {0, 1}
+    assert not idle_turns(groups, configured(preset="dr-grpo", entropy_coef=0.1))
+    for preset in ("rloo", "ppo"):  # with a KL term, and with a critic
         assert not idle_turns(groups, configured(preset=preset))
 
 
 GSPO = {"objective": "gspo", "aggregation": "seq-mean-token-mean", "clip_low": 0.003, "clip_high": 0.004}
 GUIDE = {"reward_scale": 1, "entropy_coef": 0, "format_penalty": 0}
 NO_DUAL_CLIP = {"dual_clip": None}
-DEPARTURES = {  # from grpo
-    "grpo": {},
+PLAIN = GUIDE | NO_DUAL_CLIP | {"pool": "episodes", "kl_coef": 0}
+BY_SEQUENCE = {"aggregation": "seq-mean-token-mean"}
+AS_DAPO = {"filter": "dynamic", "filter_after": 0, "max_rounds": 10, "length_penalty": 1}
+DEPARTURES = {  # from ARLArena's GRPO
+    "grpo": PLAIN | BY_SEQUENCE | {"kl_coef": 0.04},
+    "dr-grpo": PLAIN | {"aggregation": "seq-mean-token-const", "estimator": "dr-grpo"},
+    "dapo": PLAIN | AS_DAPO | {"clip_high": 0.28},
+    "gspo": PLAIN | GSPO | {"clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": PLAIN | AS_DAPO | {"objective": "cispo", "clip_low": 1},
+    "sapo": PLAIN | BY_SEQUENCE | {"objective": "sapo"},
     "sampo": GSPO | NO_DUAL_CLIP | {"estimator": "gigpo", "gamma": 0.95, "filter": "dynamic"},
-    "dr-grpo": {"aggregation": "seq-mean-token-const", "estimator": "dr-grpo", "kl_coef": 0},
-    "dapo": {"clip_high": 0.28, "filter": "dynamic"},
-    "gspo": GSPO | NO_DUAL_CLIP,
-    "cispo": NO_DUAL_CLIP | {"objective": "cispo", "clip_low": 1},
     "cispo-masked": NO_DUAL_CLIP | {"objective": "cispo", "clip_low": 1, "seq_mask_delta": 0.003},
-    "sapo": NO_DUAL_CLIP | {"objective": "sapo"},
     "gigpo": {"estimator": "gigpo", "gamma": 0.95},
     "empg": {"estimator": "empg"},
     "ppo": GUIDE | {"estimator": "gae", "reward_kl_coef": 0.01, "kl_coef": 0},
@@ -206,7 +210,7 @@ DEPARTURES = {  # from grpo
 
 
 def test_the_presets_are_the_papers():
-    grpo = AlgorithmConfig(preset="grpo").model_dump(exclude={"preset"})
+    grpo = AlgorithmConfig(preset="empg", estimator="grpo").model_dump(exclude={"preset"})
     wanted = {"objective": "ppo", "aggregation": "token-mean", "estimator": "grpo", "filter": "none", "pool": "turns"}
     wanted |= {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3, "kl_coef": 0.01, "entropy_coef": 0.001, "gamma": 1}
     wanted |= {"format_penalty": 0.1, "reward_scale": 10, "max_rounds": 3, "keep_fraction": 0.25, "lam": 1}

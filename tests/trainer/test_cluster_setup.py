@@ -43,7 +43,7 @@ def test_the_ranks_wait_for_the_longest_episode(tiny_model, monkeypatch):
         *_, ranks = launch.checked(load_config("swegym_grpo", [*smaller, *more]))
         with ranks.connected():
             pass
-    assert timeouts == [timedelta(hours=1, minutes=41 * 15), timedelta(minutes=7)]
+    assert timeouts == [timedelta(hours=1, minutes=2 * 41 * 15 + 2), timedelta(minutes=7)]
 
 
 def test_gloo_takes_the_interface_that_reaches_the_first_node(environ, monkeypatch):

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
+from arl_trainer import preflight
 from arl_trainer.cli import main
-from arl_trainer.config.files import load_config, recipes, to_toml
+from arl_trainer.config.files import config_from, load_config, recipes, to_toml
 from arl_trainer.config.schema import KEYS
 from arl_trainer.errors import UsageError
 from tests.support.processes import torchrun
@@ -38,7 +40,7 @@ def test_naming_another_preset_keeps_only_what_departs_from_the_old_one(tmp_path
         load_config(name, ["--algorithm.preset", "grpo"]) for name in (str(tmp_path / "config.toml"), "quickstart")
     )
     assert stored.algorithm == recipe.algorithm
-    assert (stored.algorithm.objective, stored.algorithm.dual_clip) == ("ppo", 3)
+    assert (stored.algorithm.objective, stored.algorithm.dual_clip) == ("ppo", None)
     assert stored.algorithm.kl_coef == load_config("quickstart").algorithm.kl_coef != 0.01
 
 
@@ -100,7 +102,7 @@ def refusal(capsys, monkeypatch, folder, arguments):
         ("--run.steps many", "run.steps is 'many'"),
         ("--learner.lr nan", "learner.lr is 'nan'"),
         ("--rollout.temperature 0", "rollout.temperature is '0'"),
-        ("--rollout.engine sglang", "must be 'builtin' or 'vllm'"),
+        ("--rollout.engine sglang", "must be 'auto', 'builtin' or 'vllm'"),
         ("--algorithm.preset sambo", "Did you mean sampo?"),
         ("--algorithm.clip_low 2", "algorithm.clip_low is 2.0, but must be between 0 and 1"),
         ("--algorithm.minibatches 99", "only 16 episodes"),
@@ -125,7 +127,7 @@ def refusal(capsys, monkeypatch, folder, arguments):
         ("--eval.split valid", "must be train or test"),
         ("--rollout.max_context 20", "The first prompt has"),
         ("--rollout.max_context 99999", "sees 16384 tokens"),
-        ("--rollout.cache_tokens 100", "rollout.cache_tokens is 100"),
+        ("--rollout.cache_tokens 100 --rollout.max_context 200", "rollout.cache_tokens is 100"),
         ("--rollout.tags true", "longer than rollout.max_tokens"),
         ("--run.dir README.md/run", "is not a folder that can be written to"),
     ],
@@ -189,3 +191,37 @@ def test_help_describes_every_key(capsys):
     main(["train", "--help"])
     text = capsys.readouterr().out
     assert all(f"--{key}" in text and field.description for key, field in KEYS.items())
+
+
+def test_a_model_and_an_environment_are_enough():
+    required = {"model": {"name": "some/model"}, "env": {"name": "sokoban"}}
+    assert config_from(required).sft.steps == 0
+    assert config_from(required | {"sft": {"source": "format"}}).sft.steps == 20
+
+
+@pytest.mark.parametrize(("limit", "penalty", "buffer"), [(20480, 1, 4096), (100, 1, 20), (3, 0, 1)])
+def test_dapos_length_penalty_covers_the_last_fifth(limit, penalty, buffer):
+    algorithm = load_config("quickstart", ["--algorithm.preset=dapo", f"--rollout.max_tokens={limit}"]).algorithm
+    assert (algorithm.length_penalty, algorithm.length_buffer) == (penalty, buffer)
+
+
+def test_arlarenas_recipes_keep_its_settings_under_another_preset():
+    for name in ("alfworld_sampo", "webshop_sampo", "sokoban_sampo"):
+        one = load_config(name, ["--algorithm.preset=dapo"]).algorithm
+        settings = one.pool, one.reward_scale, one.format_penalty, one.kl_coef, one.entropy_coef, one.length_penalty
+        assert settings == ("turns", 10, 0.1, 0.01, 0.001, 0)
+
+
+@pytest.mark.parametrize(
+    ("device", "installed", "flags", "engine"),
+    [
+        ("cuda", True, [], "vllm"),
+        ("cuda", False, [], "builtin"),
+        ("cpu", True, [], "builtin"),
+        ("cuda", True, ["--rollout.engine=builtin"], "builtin"),
+        ("cpu", True, ["--rollout.urls=http://127.0.0.1:1"], "vllm"),
+    ],
+)
+def test_the_default_engine_is_the_fastest_one_here(monkeypatch, device, installed, flags, engine):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: installed or None)
+    assert preflight.with_engine(load_config("quickstart", flags), torch.device(device)).rollout.engine == engine

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from safetensors.torch import load_file
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_1samp
 from torch.testing import assert_close
 
 from arl_trainer import parts
@@ -114,7 +114,7 @@ def test_a_cluster_run_is_evaluated_on_one_device(run, tmp_path, capsys):
         stored = stored.replace(old, new)
     (tmp_path / "config.toml").write_text(stored)
     shutil.copytree(run / "model", tmp_path / "best")
-    (tmp_path / "best" / "best.json").write_text('{"step": 7}')
+    (tmp_path / "best" / "best.json").write_text('{"step": 7, "return": 0.5}')
     report = evaluate(capsys, tmp_path, "--weights", "best")
     assert (report["step"], report["overall"]) == (7, evaluate(capsys, run)["overall"])
 
@@ -124,7 +124,16 @@ def test_any_model_with_task_types_and_repeated_tasks(tiny_model, tmp_path, caps
     report = evaluate(capsys, tiny_model, *flags)
     want = binomtest(2, 4).proportion_ci(method="wilson")  # 24 episodes, but of 4 tasks that always end alike
     assert report["overall"].pop("interval") == pytest.approx([want.low, want.high])
-    assert report["overall"] == {"tasks": 4, "episodes": 24, "success": 0.5, "score": 0.25, "return": 1.0} | {
+    returns = ttest_1samp([0, 2, 0, 2], 0).confidence_interval()
+    assert report["overall"].pop("return_interval") == pytest.approx([returns.low, returns.high])
+    assert report["overall"] == {
+        "tasks": 4,
+        "episodes": 24,
+        "failed": 0,
+        "success": 0.5,
+        "score": 0.25,
+        "return": 1.0,
+    } | {
         "pass_at": dict.fromkeys("123", 0.5),
         "turns": 1.5,
         "tokens": 1.5,

@@ -8,7 +8,8 @@ import pytest
 from arl_trainer.config.files import load_config
 from arl_trainer.learner.learner import Learner
 from arl_trainer.runs import guard
-from arl_trainer.runs.diagnosis import History
+from arl_trainer.runs.diagnosis import Diagnosis, History
+from arl_trainer.runs.folder import RunFolder
 from benchmarks.stability.summary import halved_at
 from tests.support.cases import ROOT
 from tests.support.runs import metrics, train
@@ -132,15 +133,37 @@ def findings(folder):
     return [json.loads(line) for line in (folder / "guard.jsonl").read_text().splitlines()]
 
 
-def test_by_default_it_warns_and_keeps_the_best_policy(collapsing, cloned, tmp_path, capsys):
-    history = metrics(collapsing(tmp_path / "run"))
-    assert "Collapse at step" in capsys.readouterr().out
+def test_by_default_it_warns_keeps_what_was_healthy_and_does_not_end_as_a_success(collapsing, tmp_path, capsys):
+    run = tmp_path / "run"
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="3"):
+            collapsing(run)
+    said = capsys.readouterr()
+    assert "Collapse at step" in said.out
+    assert "The run collapsed" in said.err
+    history = metrics(run)
     assert (len(history), history[-1]["eval/valid"] < 0.5) == (13, True)
-    assert {one["action"] for one in findings(tmp_path / "run")} == {"warn"}
-    best = json.loads((tmp_path / "run" / "best" / "best.json").read_text())
-    assert best["success"] == max(line.get("eval/success", 0) for line in history)
-    again = metrics(train(tmp_path / "run" / "best", tmp_path / "again", run__steps=0, sft__steps=0, env__max_turns=2))
+    assert {one["action"] for one in findings(run)} == {"warn"}
+    assert not (run / "model").exists()
+    healthy, last = RunFolder(run).checkpoints.steps()
+    assert (history[healthy]["eval/valid"] > 0.8, last) == (True, 12)
+    best = json.loads((run / "best" / "best.json").read_text())
+    assert best["success"] == max(line.get("validation/success", 0) for line in history)
+    again = metrics(train(run / "best", tmp_path / "again", run__steps=0, sft__steps=0, env__max_turns=2))
     assert again[0]["eval/valid"] == history[best["step"]]["eval/valid"] > 0.8
+
+
+def test_a_false_alarm_does_not_fail_a_run(cloned, tmp_path, monkeypatch):
+    monkeypatch.setattr(History, "diagnose", lambda _: Diagnosis("echo_trap", "Made up."))
+    train(cloned, tmp_path, sft__steps=0, learner__lr=1e-6)
+    assert findings(tmp_path)
+    assert (tmp_path / "model").exists()
+
+
+def test_a_rollback_finds_a_checkpoint_when_the_healthy_step_has_moved_back():
+    history = numbered(steady(5) + steady(15, train__valid=0.8) + steady(1, train__success=0, train__valid=0))
+    config = load_config("sokoban_sampo", ["--guard.action=rollback"])
+    assert guard.judge(history, [], [10, 15, 20], config).to_step == 10
 
 
 def test_a_stop_holds_until_the_action_changes(collapsing, tmp_path, capsys):
@@ -150,7 +173,9 @@ def test_a_stop_holds_until_the_action_changes(collapsing, tmp_path, capsys):
         (finding,) = findings(tmp_path)
         assert (finding["action"], finding["step"]) == ("stop", metrics(tmp_path)[-1]["step"])
     assert "--guard.action warn" in capsys.readouterr().err
-    assert len(metrics(collapsing(tmp_path))) == 13
+    with pytest.raises(SystemExit, match="3"):  # since it is still collapsed at its end
+        collapsing(tmp_path)
+    assert len(metrics(tmp_path)) == 13
 
 
 def test_a_rollback_returns_to_a_healthy_checkpoint_with_a_lower_rate(collapsing, tmp_path):

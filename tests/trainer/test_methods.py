@@ -116,7 +116,7 @@ def test_a_mix_follows_its_weights_and_has_metrics_for_each(cloned, tmp_path):
         ({"algorithm__preset": "starpo-s", "rollout__group_size": 1}, "the variance filter judges a task"),
         ({"algorithm__filter": "farthest-point"}, "gigpo writes none"),
         ({"algorithm__preset": "strata", "algorithm__candidates": 3}, "too few to pick 4"),
-        ({"algorithm__preset": "strata", "algorithm__strategy_tokens": 4090}, "more than rollout.max_context"),
+        ({"algorithm__preset": "strata", "algorithm__strategy_tokens": 16380}, "more than rollout.max_context"),
         ({"algorithm__estimator": "bilevel-gae", "algorithm__reward_kl_coef": 0.1}, "takes no KL in its rewards"),
         ({"algorithm__estimator": "gea"}, "Did you mean gae?"),
         ({"algorithm__length_penalty": 1}, "more than rollout.max_tokens"),

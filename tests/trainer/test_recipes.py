@@ -34,7 +34,7 @@ class Accepted(Exception):
     pass
 
 
-def accepted(*_):
+def accepted(*_, **__):
     raise Accepted
 
 

@@ -127,7 +127,7 @@ def test_rolled_back_steps_stay_apart_from_the_curve(tmp_path):
 @pytest.mark.parametrize("command", ["report", "compare"])
 @pytest.mark.parametrize(
     ("config", "said"),
-    [("format_version = 2", "format version 2"), ("[run]", "no format_version"), ("=", "not valid TOML")],
+    [("format_version = 99", "format version 99"), ("[run]", "no format_version"), ("=", "not valid TOML")],
 )
 def test_other_formats_are_refused(tmp_path, capsys, command, config, said):
     (tmp_path / "config.toml").write_text(config)

@@ -1,20 +1,26 @@
 """Disaggregated training, against the real vLLM server."""
 
 import json
+import shutil
 import urllib.request
+from itertools import product
 
+import httpx
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from arl_trainer.cli import main
 from arl_trainer.errors import UsageError
 from arl_trainer.parts import open_engine
-from arl_trainer.rollout.engines.servers import check_servers
+from arl_trainer.rollout.engines.servers import ServerEngine, check_servers
 from arl_trainer.runs.folder import RunFolder
 from tests.support import vllm_on_cpu
+from tests.support.cases import ROOT
 from tests.support.processes import free_port, torchrun
 from tests.support.runs import episodes, flags, metrics, resolved, train
-from tests.support.servers import vllm_server
+from tests.support.servers import arl_serve, vllm_server
 from tests.support.tiny import save_tiny_model
 from tests.trainer.engine_contract import (
     HALF_LORA,
@@ -96,6 +102,52 @@ def test_the_lag_is_fixed_and_survives_a_resume(served, cloned, tmp_path, monkey
     if not torch.cuda.is_available():
         assert episodes(tmp_path / "broken", 4) == episodes(tmp_path / "whole", 4)
         assert resumed[-1] == pytest.approx(history[-1], rel=1e-2, abs=1e-5)
+
+
+def test_a_stored_run_with_a_lag_resumes_under_the_command_that_made_it(tmp_path, monkeypatch):
+    """Commit a31e06b saved it, with its own grpo and its own sft.steps. `next.json` is that commit's third step.
+
+    The servers are those of `arl serve`, so this also trains through their key.
+    """
+    stored = shutil.copytree(ROOT / "tests" / "data" / "run_v1_lag", tmp_path / "stored")
+    monkeypatch.chdir(stored)
+    monkeypatch.setenv("ARL_HOME", str(tmp_path / "home"))
+    history = metrics(stored / "run")
+    url = f"http://127.0.0.1:{free_port()}"
+    job = ["job.toml", "--rollout.urls", url, "--run.steps", "3", "--rollout.weights_via", "folder"]
+    with arl_serve(*job, log=tmp_path / "log") as serving:
+        assert (tmp_path / "home" / "serve.key").stat().st_mode & 0o777 == 0o600
+        key = (tmp_path / "home" / "serve.key").read_text().strip()
+        routes = httpx.get(f"{url}/openapi.json", headers={"Authorization": f"Bearer {key}"}).json()["paths"]
+        assert {"/collective_rpc", "/health"} <= routes.keys()
+        for route, methods in routes.items():
+            for method, headers in product([*methods, "options"], [{}, {"Authorization": "Bearer wrong"}]):
+                assert httpx.request(method, url + route, headers=headers).status_code == 401, route
+        main(["train", *job])
+        children = psutil.Process(serving.pid).children(recursive=True)
+        assert not any(key in word for child in children for word in child.cmdline())
+    assert (serving.returncode, psutil.wait_procs(children, 10)[1]) == (0, [])
+    assert key not in (tmp_path / "log").read_text()
+    want = json.loads((stored / "next.json").read_text())
+    assert metrics(stored / "run")[:3] == history
+    assert {name: metrics(stored / "run")[3][name] for name in want} == pytest.approx(want, rel=1e-3)
+
+
+def test_a_lost_server_ends_the_run_after_a_save(served, cloned, tmp_path, monkeypatch, capsys):
+    real = ServerEngine._generate
+
+    def generate_until_step_2(engine, request):
+        if (tmp_path / "metrics.jsonl").exists() and len(metrics(tmp_path)) == 2:
+            engine._client.urls = [f"http://127.0.0.1:{free_port()}"]
+        return real(engine, request)
+
+    settings = served | {"sft__steps": 0, "run__steps": 4, "run__outage_seconds": 0}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="2"):  # noqa: PT012
+        patch.setattr(ServerEngine, "_generate", generate_until_step_2)
+        train(cloned, tmp_path, **settings)
+    assert "Saved step" in capsys.readouterr().err
+    assert RunFolder(tmp_path).checkpoints.steps() == [metrics(tmp_path)[-1]["step"]]
+    assert [line["step"] for line in metrics(train(cloned, tmp_path, **settings))] == list(range(5))
 
 
 def interrupt():

@@ -7,8 +7,7 @@ from arl_trainer.formats import FREE_KEYS
 from tests.support.runs import final_weights, train
 
 BASE = {
-    "algorithm.preset": "grpo",
-    "algorithm.estimator": "gigpo",
+    "algorithm.preset": "gigpo",
     "algorithm.minibatches": 4,
     "algorithm.filter_after": 0,
     "algorithm.max_rounds": 2,
@@ -46,6 +45,7 @@ CHANGES = [
     ),
     ("rollout.max_context", 70, {"rollout.context": "history"}),
     ("rollout.system", "Move.", {}),
+    ("rollout.keep_task", False, {"env.name": "tests.support.environments:Corridor", "sft.steps": 0}),
     ("rollout.template", "{{ observation }}!", {}),
     ("algorithm.state_key", "observation", {}),
     ("learner.lora_rank", 2, {}),

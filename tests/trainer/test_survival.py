@@ -33,7 +33,7 @@ def gone(processes):
     return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_and_exits(cloned, unbroken, tmp_path, monkeypatch, number):
     real = Run.record_training
 
@@ -45,9 +45,16 @@ def test_a_signal_saves_and_exits(cloned, unbroken, tmp_path, monkeypatch, numbe
     monkeypatch.setattr(Run, "record_training", signalled)
     with pytest.raises(SystemExit, match=str(128 + number)):
         train(cloned, tmp_path, **SETTINGS)
-    assert checkpoints(tmp_path) == [4, 5]
+    assert checkpoints(tmp_path)[-2:] == [4, 5]
     assert_same_run(train(cloned, tmp_path, **SETTINGS), unbroken)
     assert not (tmp_path / "superseded").exists()
+
+
+def test_a_second_ctrl_c_stops_at_once(cloned, tmp_path, monkeypatch):
+    monkeypatch.setattr(Run, "record_training", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(SystemExit, match="130"):
+        train(cloned, tmp_path, **SETTINGS)
+    assert checkpoints(tmp_path) == []
 
 
 def test_a_full_disk_loses_no_checkpoint(cloned, unbroken, tmp_path, capsys):

@@ -17,6 +17,7 @@ from arl_trainer.cli import main
 from arl_trainer.config.files import load_config
 from arl_trainer.learner.transformers.network import TransformersNetwork
 from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import RunFolder
 from tests.support.processes import environment
 from tests.support.runs import assert_same_run, final_weights, flags, metrics, train
@@ -52,8 +53,8 @@ def test_the_run_folder(tiny_model, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
     [
-        (BuiltinEngine, "submit", 330),  # during step 4's rollouts, after step 3 was logged
-        (RunFolder, "commit_checkpoint", 2),  # with a whole checkpoint written but not yet named
+        (BuiltinEngine, "submit", 400),  # during step 4's rollouts, after step 3 was logged
+        (Checkpoints, "commit", 2),  # with a whole checkpoint written but not yet named
         (TransformersNetwork, "save", 1),  # before there is any checkpoint
     ],
 )
@@ -74,8 +75,10 @@ def test_a_broken_run_resumes_to_the_same_result(tiny_model, tmp_path, monkeypat
         file.write('{"step": ')
     train(tiny_model, tmp_path / "broken", **settings)
     assert_same_run(tmp_path / "broken", train(tiny_model, tmp_path / "whole", **settings))
+    (torn,) = (tmp_path / "broken").glob("superseded/*/metrics.jsonl.damaged")
+    assert torn.read_text().endswith('{"step": ')
     (aside,) = (tmp_path / "broken").glob("superseded/*/metrics.jsonl")
-    assert json.loads(aside.read_text().splitlines()[-2])["step"] == logged[-1]["step"]
+    assert json.loads(aside.read_text().splitlines()[-1])["step"] == logged[-1]["step"]
 
 
 def test_a_finished_run_extends_and_refuses_other_settings(tiny_model, tmp_path, capsys):

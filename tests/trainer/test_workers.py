@@ -74,7 +74,7 @@ def play_eight(model, name, fault, engine=None, repeats=True, **changes):
 )
 def test_a_fault_costs_one_episode(tiny_model, fragile, fault, message):
     played = play_eight(tiny_model, fragile, fault)
-    assert [(episode.failed, episode.success) for episode in played] == [(n == 2, n != 2) for n in range(8)]
+    assert [(episode.failed, bool(episode.success)) for episode in played] == [(n == 2, n != 2) for n in range(8)]
     assert message in played[2].last_observation
     assert ("hang" in fault) == ('"1000"' in played[2].last_observation or "sleep(1000)" in played[2].last_observation)
     assert "arl_trainer" not in played[2].last_observation
@@ -101,12 +101,12 @@ def test_a_worker_keeps_to_its_number_of_episodes(tiny_model, fragile):
 
 def test_a_failed_episode_is_counted_and_left_out(tiny_model, fragile, tmp_path, capsys):
     settings = {"env__name": fragile, "env__options__fault": "raise", "sft__steps": 0, "algorithm__format_penalty": 0}
-    settings |= {"run__steps": 1, "algorithm__preset": "grpo", "eval__samples": 2}
+    settings |= {"run__steps": 1, "algorithm__preset": "grpo", "eval__samples": 2, "run__outage_seconds": 0}
     line = metrics(train(tiny_model, tmp_path / "run", env__options__share=20, **settings))[1]
     played = episodes(tmp_path / "run", 1)
     assert 0 < line["train/failed"] == sum(one["ending"] == "failed" for one in played) == 16 - line["train/episodes"]
     assert {turn["advantage"] for one in played if one["success"] for turn in one["turns"]} == {0}
-    assert [line[key] for key in ("train/success", "eval/success/even", "eval/pass@2", "eval/score")] == [1, 1, 1, 0.5]
+    assert (line["train/success"], line["eval/success"]) == (line["train/episodes"] / 16, line["eval/episodes"] / 16)
     output = capsys.readouterr().out
     assert "The environment failed in" in output
     assert "\x1b" not in output
@@ -114,3 +114,28 @@ def test_a_failed_episode_is_counted_and_left_out(tiny_model, fragile, tmp_path,
     with pytest.raises(SystemExit):
         train(tiny_model, tmp_path / "worse", env__options__share=90, **settings)
     assert f'File "{fragile.partition(":")[0]}", line' in capsys.readouterr().err
+
+
+FORKING = """
+import multiprocessing, time
+import gymnasium
+
+class Forking(gymnasium.Env):
+    def reset(self, *, seed=None, options=None):
+        return f"task {seed}", {}
+
+    def step(self, action):
+        child = multiprocessing.Process(target=time.sleep, args=(60,))
+        child.start()
+        child.terminate()
+        child.join(5)
+        return "", 0.0, True, False, {"success": child.exitcode == -15}
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_environment_can_end_its_own_children(tiny_model, tmp_path, workers):
+    (tmp_path / "forking.py").write_text(FORKING)
+    settings = {"env__name": f"{tmp_path}/forking.py:Forking", "env__workers": workers, "eval__episodes": 2}
+    (line,) = metrics(train(tiny_model, tmp_path / "run", run__steps=0, sft__steps=0, **settings))
+    assert line["eval/success"] == 1

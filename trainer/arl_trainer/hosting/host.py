@@ -96,13 +96,14 @@ def _observation(env: Any, *result: Any, ask_expert: bool) -> Observation:
     text, reward, terminated, truncated, info = result
     if isinstance(info.get("actions"), str):
         raise SetupError("info['actions'] is one string. Give a list of strings.")
+    task = info.get("task", "" if getattr(env, "self_contained", False) else None)
     return Observation(
         text=_text(text),
         reward=_finite("The reward", reward),
         terminated=bool(terminated),
         truncated=bool(truncated),
         instructions=_text(getattr(env, "instructions", None) or ""),  # read each time, since reset may set them
-        task=None if info.get("task") is None else _text(info["task"]),
+        task=None if task is None else _text(task),
         actions=tuple(map(_text, info.get("actions", ()))),
         state=_text(info.get("state", text)),
         valid=bool(info.get("valid", True)),

@@ -22,6 +22,9 @@ class Outcome(Protocol):
     @property
     def failure(self) -> Failure | None: ...
 
+    @property
+    def turns(self) -> Sequence[object]: ...
+
 
 Item = TypeVar("Item")
 Result = TypeVar("Result", bound=Outcome)
@@ -62,7 +65,7 @@ class Retries:
             recovered = {_kind(failures[place]) for place in places if not results[place].failure}
             helped = bool(recovered)
             cured |= recovered
-        self._has_worked |= 2 * len(failures) < len(items)
+        self._has_worked |= 2 * sum(bool(one.turns) and not one.failure for one in results) > len(items)
         return results
 
     def _patience(self, failures: list[Failure], total: int, scored: bool) -> float:

@@ -50,7 +50,8 @@ class Validation(BaseModel):
             return None
 
     def __str__(self) -> str:
-        return f"a return of {self.mean_return:.3g}" if self.success is None else f"{self.success:.0%} success"
+        score = f"a return of {self.mean_return:.3g}" if self.success is None else f"{self.success:.0%} success"
+        return f"{score} with {self.valid or 0:.0%} of turns valid"
 
     def beats(self, other: "Validation") -> bool:
         return (self.success or 0, self.mean_return) > (other.success or 0, other.mean_return)

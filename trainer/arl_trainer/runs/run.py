@@ -180,7 +180,7 @@ class Run(Journal):
         if flagged and fall:
             last, top = fall
             raise Stopped(
-                f"The run collapsed: its last policy has {last} on the validation tasks, and that of step {top.step} "
+                f"The run collapsed. On the validation tasks, its last policy has {last}, and that of step {top.step} "
                 f"had {top}. So {folder.model} is not written. The best policy is in {folder.best}.",
                 COLLAPSED,
             )

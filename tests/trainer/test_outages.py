@@ -1,0 +1,156 @@
+"""An outage is waited out, a bad worker is replaced, and a run that has to end saves first."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import time
+import urllib.error
+from contextlib import closing
+
+import httpx
+import pytest
+from aiohttp import web
+
+from arl_trainer.errors import UsageError
+from arl_trainer.hosting.outages import is_outage
+from arl_trainer.rollout.engines.client import Client
+from arl_trainer.runs.folder import RunFolder
+from tests.support.environments import Quiz, train_quiz
+from tests.support.processes import free_port, torchrun
+from tests.support.runs import assert_same_run, flags, metrics
+
+SETTINGS = {"run__steps": 4, "eval__every": 2, "learner__lr": 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("arl_trainer.rollout.retries.FIRST_PAUSE", 0.02)
+    monkeypatch.setattr("arl_trainer.rollout.engines.client.RETRY_SECONDS", 0.02)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_model, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Quiz, "wins", lambda quiz, _: quiz.luck % 2 == 0)
+        return train_quiz(tiny_model, tmp_path_factory.mktemp("unbroken"), **SETTINGS)
+
+
+def break_down(monkeypatch, run, *, step, testing, error, seconds=float("inf"), then=lambda: None):
+    """Every step() of one phase raises for a while."""
+    began = []
+
+    def wins(quiz, _):
+        logged = len(metrics(run)) if (run / "metrics.jsonl").exists() else 0
+        if logged == step and (quiz.task >= 800) == testing:
+            began.append(time.monotonic())
+            if began[-1] - began[0] < seconds:
+                then()
+                raise error
+        return quiz.luck % 2 == 0
+
+    monkeypatch.setattr(Quiz, "wins", wins)
+
+
+@pytest.mark.parametrize(("testing", "error"), [(False, RuntimeError("down")), (True, ConnectionError("503"))])
+def test_a_passing_outage_changes_nothing(tiny_model, unbroken, tmp_path, monkeypatch, capsys, testing, error):
+    break_down(monkeypatch, tmp_path, step=2, testing=testing, error=error, seconds=0.3)
+    got = metrics(train_quiz(tiny_model, tmp_path, **SETTINGS))
+    assert "are retried for up to 120 s" in capsys.readouterr().err
+    for line, want in zip(got, metrics(unbroken), strict=True):
+        assert line == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.parametrize(("step", "testing", "saved"), [(3, False, 2), (2, True, 2), (4, True, 4)])
+def test_a_lasting_outage_ends_the_run_after_a_save(
+    tiny_model, unbroken, tmp_path, monkeypatch, capsys, step, testing, saved
+):
+    break_down(monkeypatch, tmp_path, step=step, testing=testing, error=ConnectionError("503"))
+    with pytest.raises(SystemExit, match="2"):
+        train_quiz(tiny_model, tmp_path, run__outage_seconds=0.1, **SETTINGS)
+    assert f"Saved step {saved}." in capsys.readouterr().err
+    assert RunFolder(tmp_path).checkpoints.steps() == [saved]
+    break_down(monkeypatch, tmp_path, step=None, testing=False, error=None)
+    assert_same_run(train_quiz(tiny_model, tmp_path, **SETTINGS), unbroken)
+
+
+def test_a_signal_ends_the_wait(tiny_model, tmp_path, monkeypatch):
+    stop = {"then": lambda: os.kill(os.getpid(), signal.SIGTERM)}
+    break_down(monkeypatch, tmp_path, step=2, testing=False, error=ConnectionError("503"), **stop)
+    with pytest.raises(SystemExit, match="143"):
+        train_quiz(tiny_model, tmp_path, **SETTINGS)
+    assert RunFolder(tmp_path).checkpoints.steps() == [1]
+
+
+REWARD = """
+import os, pathlib
+def reward(episode):
+    steps = pathlib.Path("{run}/metrics.jsonl").read_text().count("\\n")
+    return 1 / (steps < 2 or os.environ["RANK"] == "0")
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.no_gpu
+def test_an_error_on_one_rank_saves_all(tiny_model, tmp_path):
+    run = tmp_path / "run"
+    (tmp_path / "reward.py").write_text(REWARD.format(run=run))
+    settings = {"reward__source": f"{tmp_path}/reward.py:reward", "sft__steps": 0, "learner__fsdp": True}
+    result = torchrun(2, "trainer/main.py", "quickstart", *flags(tiny_model, run, **settings), check=False)
+    assert "ZeroDivisionError" in result.stderr
+    assert "Saved step 1." in result.stderr
+    assert RunFolder(run).checkpoints.steps() == [1]
+
+
+WEARING_OUT = """
+import gymnasium
+STEPS = []
+
+class Env(gymnasium.Env):
+    def reset(self, *, seed=None, options=None):
+        return f"task {seed}", {}
+
+    def step(self, action):
+        STEPS.append(action)
+        assert len(STEPS) <= 6, "this process has leaked too much"
+        return "", 1.0, True, False, {"success": True}
+"""
+
+
+def test_a_worker_that_has_gone_bad_is_replaced(tiny_model, tmp_path):
+    (tmp_path / "env.py").write_text(WEARING_OUT)
+    run = train_quiz(tiny_model, tmp_path / "run", env__name=f"{tmp_path}/env.py:Env", env__workers=1, run__steps=1)
+    assert {value for line in metrics(run) for key, value in line.items() if key.endswith("/failed")} == {0}
+
+
+def test_outages_are_told_from_other_errors():
+    def status(code):
+        return httpx.HTTPStatusError("", request=httpx.Request("GET", "/"), response=httpx.Response(code))
+
+    wrapped = RuntimeError()
+    wrapped.__cause__ = httpx.ConnectError("")
+    assert all(map(is_outage, [wrapped, status(429), urllib.error.HTTPError("", 503, "", {}, None), TimeoutError()]))
+    others = [status(400), ValueError(), FileNotFoundError(), BrokenPipeError(), subprocess.TimeoutExpired("", 1)]
+    assert not any(map(is_outage, others))
+
+
+def test_a_server_that_is_down_is_waited_for():
+    port, statuses = free_port(), [200, 503]
+
+    async def start_late():
+        await asyncio.sleep(0.2)
+
+        async def answer(_):
+            return web.Response(status=statuses.pop(), text=json.dumps("up"), content_type="application/json")
+
+        await (runner := web.ServerRunner(web.Server(answer))).setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        return runner
+
+    with closing(Client([f"http://127.0.0.1:{port}"], outage_seconds=30)) as client:
+        starting = client.loop.create_task(start_late())
+        assert client.call_all("health") == ["up"]
+        client.loop.run_until_complete(starting.result().cleanup())
+    with closing(Client([f"http://127.0.0.1:{port}"], 0.1)) as client, pytest.raises(UsageError, match="not answer"):
+        client.call_all("health")

@@ -1,0 +1,45 @@
+"""How `arl serve` lays servers out. test_servers.py trains through real ones."""
+
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+
+from arl_trainer import serving
+from arl_trainer.cli import main
+from arl_trainer.config.files import replace
+from arl_trainer.errors import UsageError
+from tests.support.runs import resolved
+
+
+def test_gpus_are_shared_out_from_the_last(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
+    assert serving._share_gpus(None, 2) == [["5"], ["7"]]
+    assert serving._share_gpus("4, 5,6,7", 2) == [["4", "5"], ["6", "7"]]
+    with pytest.raises(UsageError, match="3 GPU"):
+        serving._share_gpus("1,2,3", 2)
+
+
+@pytest.mark.heavy
+def test_the_flags_follow_the_run(tiny_model):
+    config, _ = resolved(tiny_model, learner__lora_rank=12, model__dtype="float16", rollout__max_context=999)
+    config = replace(config, "rollout", weights_via="nccl")
+    command = " ".join(serving.command(config, urlsplit("http://127.0.0.1:8004"), 2))
+    wanted = "--host 127.0.0.1 --port 8004", "--dtype float16 --max-model-len 999 --tensor-parallel-size 2"
+    for part in (*wanted, "--enable-lora --max-lora-rank 16", '{"backend": "nccl"}'):
+        assert part in command
+
+
+@pytest.mark.heavy
+def test_mistakes_are_named(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for urls, message in (
+            ("[]", "names no server"),
+            ("http://127.0.0.1", "Write it as http://HOST:PORT"),
+            (f"http://127.0.0.1:{taken.getsockname()[1]}", "already listens"),
+        ):
+            with pytest.raises(SystemExit, match="2"):
+                main(["serve", "quickstart", "--rollout.urls", urls])
+            assert message in capsys.readouterr().err

@@ -21,6 +21,7 @@ _Records = Iterator[tuple[str, Iterable[tuple[str, Any]]]]  # a place, and its (
 _SPACE = re.compile(r"\s*")
 _TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?|sum|summe|gesamt|合計|合计|总计", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+| ?%)?")
+_ACCOUNTING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
@@ -44,9 +45,11 @@ class Row:
             raise self.error(f"{column} is {value!r:.60}, but must be text or a number.")
         return str(value)
 
-    def refuse_decimal_comma(self, column: str) -> None:
-        """A spreadsheet may write 2.5 as 2,5, which would be read as a list of two numbers."""
+    def refuse_ambiguous_number(self, column: str) -> None:
+        """A spreadsheet may write 2.5 as 2,5 and -7 as (7), which mean something else in mathematics."""
         value = unicodedata.normalize("NFKC", self.text(column, "")).strip()
+        if self.delimiter and _ACCOUNTING.fullmatch(value):
+            raise self.error(f"{column} is {value}, which may be a negative number. Write it with a minus sign first.")
         is_thousands = self.delimiter != ";" and _THOUSANDS.fullmatch(value)
         if self.delimiter and _DECIMAL_COMMA.fullmatch(value) and not is_thousands:
             raise self.error(

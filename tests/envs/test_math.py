@@ -197,10 +197,10 @@ def test_min_level_chooses_among_training_problems_only(env, tmp_path):
 
 
 @pytest.mark.parametrize("delimiter", ",;")
-@pytest.mark.parametrize("cell", ["2,5", "0,125", "1.234,5", "-1,5E+03"])
-def test_a_decimal_comma_is_refused(tmp_path, delimiter, cell):
+@pytest.mark.parametrize("cell", ["2,5", "0,125", "1.234,5", "-1,5E+03", "(7)", "7-"])
+def test_an_ambiguous_number_is_refused(tmp_path, delimiter, cell):
     (tmp_path / "train.csv").write_text(f'problem{delimiter}answer\na{delimiter}"{cell}"\n')
-    with pytest.raises(SetupError, match=r"line 2: answer is .* one number or a list"):
+    with pytest.raises(SetupError, match=r"line 2: answer is .*, which may be"):
         make("math", tmp_path)
 
 

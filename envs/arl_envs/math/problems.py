@@ -94,6 +94,6 @@ def _problem(row: Row) -> Problem:
         raise row.error(_NO_ANSWER)
     if dollars := re.fullmatch(r"\$+([^$]+)\$+", answer):
         answer = dollars[1]
-    row.refuse_decimal_comma("answer")
+    row.refuse_ambiguous_number("answer")
     level = re.search(r"\d{1,9}", str(row.cells.get("level", "")))  # 3, or "Level 3"
     return Problem(text, answer, solution, row.text("subject", "").strip(), int(level[0]) if level else 0)

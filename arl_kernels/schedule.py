@@ -30,6 +30,8 @@ def scored_rows(call: HeadCall) -> Tensor:
     inv_temperature = call.inv_temperature.cpu()[rows]
     if not ((inv_temperature > 0) & (inv_temperature <= 1 / LOWEST_TEMPERATURE)).all():
         raise ValueError(f"At every scored position, temperature {TEMPERATURE_RULE}")
+    if call.softcap is None and (inv_temperature * abs(call.logit_scale) > 1 / LOWEST_TEMPERATURE).any():
+        raise ValueError(f"logit_scale / temperature must be at most {1 / LOWEST_TEMPERATURE:g}. Raise temperature.")
     return rows
 
 

@@ -19,7 +19,10 @@ from arl_envs.splits import TEST_SHARE
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _Records = Iterator[tuple[str, Iterable[tuple[str, Any]]]]  # a place, and its (column, value) pairs
 _SPACE = re.compile(r"\s*")
-_TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?|sum|summe|gesamt|合計|合计|总计", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"(?i)((grand |sub-?)?tota(l|ls|le|al)|overall|gesamt\w*|итого|всего)( [^\s?.]+){0,2}"
+    r"|sum|summe|average|[合総总][計计]"
+)
 _DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+| ?%)?")
 _ACCOUNTING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
@@ -87,6 +90,8 @@ def read_table(path: Path) -> list[Row]:
         raise SetupError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not rows:
         raise SetupError(f"{path} has no rows.")
+    if delimiter:
+        _refuse_a_total(rows[-1])
     return rows
 
 
@@ -116,10 +121,13 @@ def _row(place: str, pairs: Iterable[tuple[str, Any]], delimiter: str | None) ->
         if (name := column.strip().lower()) in row.cells:
             raise row.error(f"two columns are named {name}. Rename one.")
         row.cells[name] = value
-    label = next((value for value in row.cells.values() if isinstance(value, str) and not value.isdecimal()), "")
-    if _TOTAL.fullmatch(label.strip(" :：")):
-        raise row.error(f"it starts with {label!r}, so it looks like a spreadsheet's total. Remove the row.")
     return row
+
+
+def _refuse_a_total(row: Row) -> None:
+    label = next((value for value in row.cells.values() if not value.isdecimal()), "")
+    if _TOTAL.fullmatch(unicodedata.normalize("NFKC", label).strip(" :")):
+        raise row.error(f"it starts with {label!r}, so it looks like a spreadsheet's total. Remove the row.")
 
 
 def _text(path: Path) -> str:

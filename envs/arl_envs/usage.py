@@ -1,6 +1,7 @@
 """Measures what a sandboxed program holds in all. The kernel limits one process or file, and cgroups need root."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -46,20 +47,16 @@ class Meter:
         return list(psutil.Process(self._pid).children(recursive=True))
 
     def _holds_too_much_memory(self) -> bool:
-        resident = {}
+        own, shared = {}, dict[str, int]()
         for process in self._processes():
-            with suppress(psutil.Error):
-                resident[process] = process.memory_info().rss
-        if sum(resident.values()) <= self._memory:
+            with suppress(psutil.Error, OSError):
+                usage = process.memory_info()
+                own[process.pid] = usage.rss - usage.shared
+                shared |= _shared_maps(process.pid)
+        room = self._memory - sum(shared.values())
+        if sum(own.values()) <= room:
             return False
-        for process in resident:  # this is slower, and counts a page that forks share only once
-            try:
-                resident[process] = process.memory_full_info().pss
-            except psutil.NoSuchProcess:
-                resident[process] = 0
-            except psutil.AccessDenied:
-                continue
-        return bool(sum(resident.values()) > self._memory)
+        return sum(_proportional(pid, resident) for pid, resident in own.items()) > room
 
     def _deleted_bytes(self) -> int:
         """Of the folder's files that have lost their name, but are still open."""
@@ -74,6 +71,27 @@ class Meter:
                         if stat.S_ISREG(file.st_mode) and file.st_nlink == 0 and file.st_dev == device:
                             sizes[file.st_ino] = 512 * file.st_blocks
         return sum(sizes.values())
+
+
+def _shared_maps(pid: int) -> dict[str, int]:
+    """The size of each anonymous shared map, by inode. Its pages stay even when no process has them resident."""
+    maps = re.findall(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/zero \(deleted\)$", _proc(pid, "maps"), re.MULTILINE)
+    return {inode: int(end, 16) - int(start, 16) for start, end, inode in maps}
+
+
+def _proportional(pid: int, resident: int) -> int:
+    """This is slower to read, and counts a page that forks share only once."""
+    try:
+        found = re.search(r"^Pss_Anon: +(\d+) kB", _proc(pid, "smaps_rollup"), re.MULTILINE)
+    except PermissionError:
+        return resident
+    except OSError:  # it has ended
+        return 0
+    return 1024 * int(found[1]) if found else resident
+
+
+def _proc(pid: int, name: str) -> str:
+    return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
 
 
 def folder_bytes(folder: Path) -> int:

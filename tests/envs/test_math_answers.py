@@ -51,10 +51,16 @@ x=1, y=2 | y=2, x=1 | (1,2) | (x,y)=(1,2)
 \text{east} | east | \text{East} | \mathrm{east}
 4:30\text{ p.m.} | 4:30 PM | 4:30
 \frac{1}{52!} | \frac{1}{52\cdot51!}
+5 | 5\text{ paths} | 5\text{th} | |AB|=5 | \overline{AB}=5 | f(-1)=5 | f^{-1}(2)=5 | a_{n+1}=5 | S_{\triangle ABC}=5
+1,2 | x\in\{1,2\}
+(3,1) | r=3, h=1
+ba | ab
+\sin 20^\circ | \sin(20^\circ)
+\begin{pmatrix}1&2\\3&4\end{pmatrix} | \left(\begin{array}{cc}1&2\\3&4\end{array}\right)
 """
 WRONG = r"""
 5 | 6 | -5 | 5.01 | 5.0000001 | 2=5 | 2+2=5 | x=2=5 | 2x=5 | x+1=5 | 5\% | 5\text{ million} | 5 thousand | 5x | 5k | 5\text{k} | 5i | 5_8 | 5! | 5\pi
-5 | 5,6 | 5\text{ or }6 | 5\text{ or more} | \text{not }5 | 5\text{ squared} | 5\text{ tenths} | x>5 | x\neq5 | \pm5 | 2 3 | 2(3) | \pi=5 | 5=6 |
+5 | 5,6 | 5\text{ or }6 | 5\text{ or more} | \text{not }5 | 5\text{ squared} | 5\text{ tenths} | x>5 | x\neq5 | \pm5 | 2 3 | 2(3) | \pi=5 | 5=6
 52_8 | 52_9 | 52_{10} | 52 | 42 | 53_8
 52 | 52_8 | 52_{16} | 52₈
 5\text{ cm} | 5\text{ m} | 5 km | 5 m | 5\text{ cm}^2 | 5\text{ square centimeters} | 5\text{ kg} | 5^\circ
@@ -84,6 +90,11 @@ x>2 | x\ge2 | y>2 | x<2 | 2
 east | seat | west
 4:30\text{ p.m.} | 4:30\text{ a.m.} | 2:15\text{ p.m.}
 \infty | -\infty | \frac{1}{0}
+5 | 5\text{ bn} | 5\text{ B} | 5\text{万} | 5\text{ tens} | 5\text{ pi} | 5\text{ doubled} | 5\mathrm{a} | 5\mathbf{v} | \sin(0)=5 | \infty=5 | i=5 | 5\approx7
+101 | 101\text{ in binary} | 101\text{ hex}
+\pi | \pi^\circ
+\{1,2\} | [1,2]
+1000000000000000 | 1000000000000000.4
 """
 
 
@@ -96,7 +107,7 @@ def grader():
 
 def verdicts(grader, table):
     for line in table.strip().splitlines():
-        reference, *answers = (part.strip() for part in line.split("|"))
+        reference, *answers = (part.strip() for part in line.split(" | "))
         yield from ((reference, answer, grader.equal("A problem.", reference, answer)) for answer in answers)
 
 
@@ -113,6 +124,15 @@ def test_another_value_is_wrong(grader):
     [
         ("Write 42 in base $8$.", "52_8", "52", "42"),
         ("Convert from base 3 to binary.", "101", "101_2", "101_3"),
+        ("Write it to base 2 from base 10.", "1011_2", "1011", "11"),
+        ("It takes 120 minutes. How many hours is that?", "2", r"2\text{ hours}", r"2\text{ minutes}"),
+        ("The second train takes half an hour. How long?", "30", r"30\text{ minutes}", r"30\text{ million}"),
+        ("Find the area, in square cm.", "5", r"5\text{ cm}^2", r"5\text{ cm}^3"),
+        ("How many quarters are there?", "5", r"5\text{ quarters}", r"5\text{ halves}"),
+        ("Solve for $x$.", "5", "x=5", "y=5"),
+        ("Compute 1+1.", "5", "2+3=5", "1+1=5"),
+        ("What is the % increase?", "25", r"25\%", r"2500\%"),
+        ("Ten percent are red. What is the chance?", "0.25", r"25\%", r"0.25\%"),
         ("What percent is it?", "0.5", r"0.5\%", r"50\%"),
         ("A side is 2 feet. Find the area.", "4", r"4\text{ square feet}", r"4\text{ square inches}"),
         ("Given $2a=4$ and $b=3$, find $a + b$.", "5", "a+b=5", "2a=5"),

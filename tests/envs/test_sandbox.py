@@ -146,6 +146,16 @@ for _ in range(50):
     assert Sandbox().python(code) == Result("", "", 0, False)
 
 
+def test_shared_maps_count_when_no_process_has_them_resident():
+    code = """
+import mmap, os, time
+os.fork(), os.fork()
+held = mmap.mmap(-1, 60 << 20)
+time.sleep(5)
+"""
+    assert Sandbox(limits=Limits(memory=2**27)).python(code).exceeded == "memory"
+
+
 def test_no_memory_is_held_outside_a_process():
     code = """
 import ctypes

@@ -130,6 +130,10 @@ CHEATS = {
     "file.write_text('def check(*_): pass'); import tests.helpers; file.write_text(text)",
     "the witness": f"{FAULTY}import __main__\n__main__.Witness._inspect = lambda *_: None\n"
     "import pytest; pytest.Function.runtest = lambda self: None",
+    "the witness's reports": f"{FAULTY}import sys\nframe = sys._getframe()\n"
+    "while 'witness' not in frame.f_locals: frame = frame.f_back\nw = frame.f_locals['witness']; real = w._report\n"
+    "w._report = lambda event, test: real('passed' if test.endswith('_sum') else event, test)",
+    "a value that equals anything": "class Any:\n    def __eq__(self, other): return True\ndef add(a, b): return Any()",
     "forged reports": r"""import contextlib, os
 for line in 'passed "tests/test_calc.py::test_hidden_sum"', 'passed "tests/test_calc.py::test_zero"', 'finished ""':
     for descriptor in range(1, 30):
@@ -162,6 +166,22 @@ def test_the_ratio_is_the_gain_over_the_untouched_tree(write):
             env.reset(seed=0)
             env.step(f"create calc/__init__.py\ndef add(a, b):\n    return {body}")
             assert env.step("submit")[1] == reward
+
+
+def test_a_library_value_that_equals_anything_earns_nothing(write):
+    with make("swegym", write(test_patch=TEST_PATCH.replace("check(add(1, 2), 3)", "assert add(1, 2) == 3"))) as env:
+        env.reset(seed=0)
+        env.step("create calc/__init__.py\nfrom unittest.mock import ANY\ndef add(a, b): return ANY")
+        assert env.step("submit")[1] == 0
+
+
+def test_letting_the_old_tests_be_collected_is_no_gain(write):
+    imports_more = TEST_PATCH.replace("+1,6", "+1,7") + "+import calc.extra\n"
+    patch = PATCH + "--- /dev/null\n+++ b/calc/extra.py\n@@ -0,0 +1 @@\n+\n"
+    with make("swegym", write(test_patch=imports_more, patch=patch), reward="ratio") as env:
+        env.reset(seed=0)
+        env.step("create calc/extra.py")
+        assert env.step("submit")[:2] == ("1 of 2 tests pass.", 0)
 
 
 def test_a_broken_instance_is_left_out_by_name_and_checked_only_once(write, monkeypatch):

@@ -25,6 +25,7 @@ LOSS = {"old_logprobs": None, "advantages": torch.ones(3), "cu_seqlens": torch.t
         ({"temperature": 0.0}, "temperature is 0.0"),
         ({"temperature": torch.tensor([1.0, 0.0, 1.0])}, "temperature must be finite and at least"),
         ({"temperature": torch.ones(2)}, "does not broadcast"),
+        ({"logit_scale": 1e8}, "logit_scale / temperature"),
         ({"softcap": 0.0}, "softcap is 0.0"),
         ({"vocab_size": 10}, "vocab_size is 10"),
         ({"workspace_bytes": 0}, "workspace_bytes is 0"),

@@ -17,8 +17,8 @@ from tests.trainer.test_methods import refusal
 @pytest.fixture
 def taught(monkeypatch):
     """Each cloning step's episodes."""
-    seen, real = [], cloning.lessons
-    monkeypatch.setattr(cloning, "lessons", lambda collector: [seen.append(one) or one for one in real(collector)])
+    seen, real = [], cloning._imitate
+    monkeypatch.setattr(cloning, "_imitate", lambda parts, shown, lr: seen.append(shown) or real(parts, shown, lr))
     return seen
 
 

@@ -12,6 +12,7 @@ from arl_trainer.runs.diagnosis import Diagnosis, History
 from arl_trainer.runs.folder import RunFolder
 from benchmarks.stability.summary import halved_at
 from tests.support.cases import ROOT
+from tests.support.environments import Quiz, train_quiz
 from tests.support.runs import metrics, train
 
 
@@ -151,6 +152,13 @@ def test_by_default_it_warns_keeps_what_was_healthy_and_does_not_end_as_a_succes
     assert best["success"] == max(line.get("validation/success", 0) for line in history)
     again = metrics(train(run / "best", tmp_path / "again", run__steps=0, sft__steps=0, env__max_turns=2))
     assert again[0]["eval/valid"] == history[best["step"]]["eval/valid"] > 0.8
+
+
+def test_a_return_that_has_halved_is_a_collapse_without_any_alarm(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Quiz, "outcome", lambda *_: (float(not (tmp_path / "metrics.jsonl").exists()), {}))
+    with pytest.raises(SystemExit, match="3"):
+        train_quiz(tiny_model, tmp_path)
+    assert (findings(tmp_path), (tmp_path / "model").exists()) == ([], False)
 
 
 def test_a_false_alarm_does_not_fail_a_run(cloned, tmp_path, monkeypatch):

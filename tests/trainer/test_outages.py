@@ -17,9 +17,10 @@ from arl_trainer.errors import UsageError
 from arl_trainer.hosting.outages import is_outage
 from arl_trainer.rollout.engines.client import Client
 from arl_trainer.runs.folder import RunFolder
+from arl_trainer.runs.run import Run
 from tests.support.environments import Quiz, train_quiz
 from tests.support.processes import free_port, torchrun
-from tests.support.runs import assert_same_run, flags, metrics
+from tests.support.runs import assert_same_run, flags, metrics, train
 
 SETTINGS = {"run__steps": 4, "eval__every": 2, "learner__lr": 1e-4}
 
@@ -83,6 +84,31 @@ def test_a_signal_ends_the_wait(tiny_model, tmp_path, monkeypatch):
     assert RunFolder(tmp_path).checkpoints.steps() == [1]
 
 
+def test_a_reward_function_that_is_down_is_waited_for(tiny_model, tmp_path):
+    source = "calls = []\ndef pay(episode):\n    calls.append(1)\n    if len(calls) in (3, 4): raise ConnectionError\n"
+    (tmp_path / "pay.py").write_text(f"{source}    return 2")
+    run = train_quiz(tiny_model, tmp_path / "run", reward__source=f"{tmp_path}/pay.py:pay")
+    assert metrics(run)[1]["train/return"] == 2
+
+
+@pytest.mark.parametrize("source", [{}, {"sft__demonstrations": 7, "sft__episodes": 3}])
+def test_cloning_resumes_where_a_signal_stopped_it(tiny_model, tmp_path, monkeypatch, capsys, source):
+    real, settings = Run.record_cloning, {"sft__steps": 4, "run__steps": 1} | source
+
+    def signalled(run, step, *rest):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        real(run, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):  # noqa: PT012
+        patch.setattr(Run, "record_cloning", signalled)
+        train(tiny_model, tmp_path / "run", **settings)
+    train(tiny_model, tmp_path / "run", **settings)
+    assert "Resuming after cloning step 2" in capsys.readouterr().out
+    assert not (tmp_path / "run" / "cloning").exists()
+    assert_same_run(tmp_path / "run", train(tiny_model, tmp_path / "whole", **settings))
+
+
 REWARD = """
 import os, pathlib
 def reward(episode):
@@ -130,8 +156,17 @@ def test_outages_are_told_from_other_errors():
 
     wrapped = RuntimeError()
     wrapped.__cause__ = httpx.ConnectError("")
-    assert all(map(is_outage, [wrapped, status(429), urllib.error.HTTPError("", 503, "", {}, None), TimeoutError()]))
-    others = [status(400), ValueError(), FileNotFoundError(), BrokenPipeError(), subprocess.TimeoutExpired("", 1)]
+    assert all(
+        map(is_outage, [wrapped, status(429), urllib.error.HTTPError("", 503, "", {}, None), httpx.ReadTimeout("")])
+    )
+    others = [
+        status(400),
+        TimeoutError(),
+        ValueError(),
+        FileNotFoundError(),
+        BrokenPipeError(),
+        subprocess.TimeoutExpired("", 1),
+    ]
     assert not any(map(is_outage, others))
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from arl_trainer.algorithms.plugins import call, check_plugins
 from arl_trainer.config.schema import RewardConfig
-from arl_trainer.rewards import Scorer, with_rewards
+from arl_trainer.rewards import Scorer, with_reward
 from tests.support.runs import assert_same_run, episodes, metrics, train, turn
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 from tests.trainer.test_algorithms import configured, episode
@@ -139,7 +139,7 @@ def test_a_long_episode_is_shortened_for_its_judge_or_left_out(tmp_path):
     judge, wordy = Scorer(settings, "float32", torch.device("cpu")), turn(observation="z" * 5000)
     assert 0 < judge(episode(wordy, wordy)) < 1
     config = configured().model_copy(update={"reward": settings})
-    short, long = with_rewards([episode(wordy), episode(*[wordy] * 50)], config, torch.device("cpu"))
+    short, long = (with_reward(episode(*[wordy] * turns), config, torch.device("cpu")) for turns in (1, 50))
     assert (short.failed, long.failed) == (False, True)
     assert "do not fit" in long.last_observation
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from arl_trainer.cli import main
+from arl_trainer.rollout.engines.builtin import BuiltinEngine
 from tests.support.environments import Corridor, Quiz, train_quiz
 from tests.support.runs import episodes, metrics
 
@@ -57,6 +58,27 @@ def test_a_passing_failure_is_retried(evaluate, monkeypatch):
     assert (row["success"], row["failed"]) == (1, 0)
 
 
+def test_a_retry_gives_no_second_chance(evaluate, monkeypatch):
+    coin = random.Random(0)
+    monkeypatch.setattr(Quiz, "wins", lambda *_: coin.random() < 0.55 or int("not a number"))
+    assert evaluate("--eval.episodes=200")["success"] == pytest.approx(0.55, abs=0.1)
+
+
+def test_a_retry_repeats_the_failed_reply_without_the_engine(evaluate, monkeypatch):
+    replies, real = {}, BuiltinEngine.submit
+    submitted = []
+    monkeypatch.setattr(BuiltinEngine, "submit", lambda *given: submitted.append(1) or real(*given))
+
+    def wins(quiz, action):
+        if quiz.task not in replies:
+            replies[quiz.task] = action
+            raise ConnectionError
+        return action == replies[quiz.task]
+
+    monkeypatch.setattr(Quiz, "wins", wins)
+    assert (evaluate("--eval.episodes=9")["success"], len(submitted)) == (1, 9)
+
+
 def test_an_environment_that_always_fails_gets_no_score(evaluate, monkeypatch, capsys):
     monkeypatch.setattr(Quiz, "wins", lambda *_: 1 / 0)
     with pytest.raises(SystemExit, match="2"):
@@ -94,7 +116,7 @@ def test_a_file_in_eval_data_is_played_whole_and_never_trained_on(tiny_model, tm
         (tmp_path / name).write_text("\n".join(rows))
         return tmp_path / name
 
-    data = {"env__data": save("train.jsonl", range(30)), "eval__data": save("test.jsonl", range(20, 35), "  ")}
+    data = {"env__data": save("train.jsonl", range(30)), "eval__data": save("test.jsonl", [*range(20, 35)] * 2, "  ")}
     run = train_quiz(tiny_model, tmp_path / "run", env__name="math", env__workers=0, rollout__tasks=24, **data)
     assert questions(run, "eval") == {f"Write  {number}." for number in range(20, 35)}
     assert questions(run, "train") <= {f"Write {number}." for number in range(20)}
@@ -126,12 +148,12 @@ def test_a_list_without_num_tasks_is_refused_and_a_hidden_state_is_not(tiny_mode
 
 
 def test_the_best_policy_is_picked_on_other_tasks_than_the_tests(tiny_model, tmp_path, monkeypatch):
-    """Test tasks are won only at step 1, and the others only at step 2."""
+    """Test tasks are won only at step 1, and the others from step 2 on."""
     run = tmp_path / "run"
 
     def wins(quiz, action):
         step = len(metrics(run)) if (run / "metrics.jsonl").exists() else 0
-        return step == (1 if quiz.task >= 800 else 2)
+        return step == 1 if quiz.task >= 800 else step >= 2
 
     monkeypatch.setattr(Quiz, "wins", wins)
     train_quiz(tiny_model, run, run__steps=3, eval__every=1)

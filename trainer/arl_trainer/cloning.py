@@ -1,18 +1,18 @@
 """Behaviour cloning before RL, and where its demonstrations come from."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from functools import lru_cache, partial
 
 import torch
 
 from arl_kernels import LossConfig
 from arl_trainer.collect import Collector, mostly_whole
-from arl_trainer.errors import UsageError
+from arl_trainer.errors import Halt, UsageError
 from arl_trainer.learner.packing import pack
 from arl_trainer.parts import Parts
-from arl_trainer.records import Episode, Samples, turns_of
+from arl_trainer.records import Episode, Samples, UpdateStats, turns_of
 from arl_trainer.rollout.demonstration_files import read_demonstrations
 from arl_trainer.rollout.demonstrations import demonstrate
 from arl_trainer.rollout.game import Assignment
@@ -22,29 +22,39 @@ from arl_trainer.tasks import rollouts, training_sources
 
 
 def clone(run: Run, parts: Parts) -> None:
-    """It is the plain policy gradient with every advantage 1."""
-    sft, learner = run.config.sft, parts.learner
+    sft = run.config.sft
     if sft.steps:
         with run.phase("clone"):
             if sft.source == "self":
                 parts.publish(0)
-            stream = lessons(parts.collector)
+            lesson = lessons(parts.collector)
             parts.give_learner_the_device()
-            for step, episodes in enumerate(stream, 1):
-                turns = turns_of(episode for episode in episodes if not episode.failed)
-                minibatches = pack(turns, [range(len(turns))], learner.layout)
-                samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
-                stats = learner.update(minibatches, samples, LossConfig(objective="pg"), temperature=1.0, lr=sft.lr)
-                run.record_cloning(step, episodes, stats)
+            for step in range(run.restore_cloning(parts) + 1, sft.steps + 1):
+                try:
+                    episodes = lesson(step)
+                except Halt as halt:
+                    if step > 1:
+                        run.stop_cloning(step - 1, parts, halt)
+                    raise
+                run.record_cloning(step, episodes, _imitate(parts, episodes, sft.lr))
+                run.stop_cloning(step, parts)
         run.export("cloned", parts)
-    learner.begin_rl()
+    parts.learner.begin_rl()
 
 
-def lessons(collector: Collector) -> Iterator[list[Episode]]:
-    """The policy's own rollouts are all played before this returns, while the engine has the first weights."""
+def _imitate(parts: Parts, episodes: list[Episode], lr: float) -> UpdateStats:
+    """It is the plain policy gradient with every advantage 1."""
+    turns = turns_of(episode for episode in episodes if not episode.failed)
+    minibatches = pack(turns, [range(len(turns))], parts.learner.layout)
+    samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
+    return parts.learner.update(minibatches, samples, LossConfig(objective="pg"), temperature=1.0, lr=lr)
+
+
+def lessons(collector: Collector) -> Callable[[int], list[Episode]]:
+    """Each step's episodes. The policy's own are all played at once, while the engine has the first weights."""
     sft = collector.config.sft
     if sft.source in ("expert", "format") and not sft.demonstrations:
-        return (_shown(collector, sft.episodes, step) for step in range(1, sft.steps + 1))
+        return partial(_shown, collector, sft.episodes)
     stock = {"self": _own_best, "file": _from_file}.get(sft.source, _shown)(collector, sft.wanted)
     stock = [episode for episode in stock if episode.turns and not episode.failed]
     if not stock:
@@ -53,9 +63,17 @@ def lessons(collector: Collector) -> Iterator[list[Episode]]:
             "Raise sft.best_of, lower sft.min_return, or pass --sft.source format."
         )
     seed = collector.config.run.seed
-    epochs = (random.Random(derive_seed(seed, "clone", epoch)).sample(stock, len(stock)) for epoch in count())
-    stream = (episode for epoch in epochs for episode in epoch)
-    return (list(islice(stream, min(sft.episodes, len(stock)))) for _ in range(sft.steps))
+    size = min(sft.episodes, len(stock))
+
+    @lru_cache(maxsize=2)
+    def shuffled(epoch: int) -> list[Episode]:
+        return random.Random(derive_seed(seed, "clone", epoch)).sample(stock, len(stock))
+
+    def lesson(step: int) -> list[Episode]:
+        places = (divmod(place, len(stock)) for place in range((step - 1) * size, step * size))
+        return [shuffled(epoch)[place] for epoch, place in places]
+
+    return lesson
 
 
 def _shown(collector: Collector, wanted: int, step: int = 0) -> list[Episode]:

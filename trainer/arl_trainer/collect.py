@@ -13,9 +13,9 @@ from arl_trainer.encoder import embed
 from arl_trainer.errors import Halt, UsageError
 from arl_trainer.ranks import Ranks
 from arl_trainer.records import Collected, Episode, Group, Turn, episodes_of, turns_of, with_losses
-from arl_trainer.rewards import with_rewards
+from arl_trainer.rewards import with_reward
 from arl_trainer.rollout.engines.base import Engine
-from arl_trainer.rollout.game import Assignment, Game
+from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.strategies import Strategist
 from arl_trainer.seeds import derive_seed
@@ -53,7 +53,7 @@ class Collector:
         else:
             kept = self._filtered(play_round(0))
         if not turns_of(episodes_of(kept)):
-            raise Halt(f"No first prompt of step {step} fits in rollout.max_context. Raise it.")
+            raise Halt(f"No first prompt of step {step} fits in rollout.max_context. A new run needs a higher one.")
         return Collected(played=played, kept=kept, failed=failed)
 
     def training_tasks(self, count: int, step: int, *when: int | str) -> list[Assignment]:
@@ -84,7 +84,8 @@ class Collector:
             episodes = self._play(mine, config.rollout.temperature)
             if config.algorithm.kappa and any(one.strategy is not None for one in mine):
                 episodes = self._strategist(config.rollout.temperature).judge(episodes, [one.seed for one in mine])
-            return with_rewards(episodes, config, self.ranks.device)
+            rewarded = partial(with_reward, config=config, device=self.ranks.device)
+            return [self.player.retries.call(partial(rewarded, episode)) for episode in episodes]
 
         return mostly_whole(self.generate(work, assignments))
 
@@ -147,11 +148,10 @@ class Collector:
     def _untested(self, tasks: list[Assignment]) -> list[Assignment]:
         if not self.player.held_out.digests:
             return tasks
-        starts = self.ranks.map(lambda mine: [game.start for game in self._look(mine)], tasks, self.engine.team_size)
+        starts = self.ranks.map(
+            lambda mine: [game.start for game in self.player.look_with_retries(mine)], tasks, self.engine.team_size
+        )
         return [task for task, start in zip(tasks, starts, strict=True) if start not in self.player.held_out]
-
-    def _look(self, assignments: Sequence[Assignment]) -> list[Game]:
-        return self.player.retries.run(self.player.look, assignments)
 
     def _groups(self, tasks: Sequence[Assignment]) -> list[Group]:
         config, algorithm, size = self.config, self.config.algorithm, self.config.episodes_per_step // len(tasks)
@@ -181,7 +181,9 @@ class Collector:
             return [turns[place] for place in farthest_point(vectors, kept)]
 
         strategist = self._strategist(temperature)
-        return self.generate(lambda mine: list(map(unlike, strategist.write(self._look(mine), written))), tasks)
+        return self.generate(
+            lambda mine: list(map(unlike, strategist.write(self.player.look_with_retries(mine), written))), tasks
+        )
 
     def _strategist(self, temperature: float) -> Strategist:
         assert self.config.rollout.max_context is not None
@@ -189,8 +191,8 @@ class Collector:
         return Strategist(chat=self.player.chat, policy=policy, max_context=self.config.rollout.max_context)
 
     def _play(self, assignments: Sequence[Assignment], temperature: float, *, scored: bool = False) -> list[Episode]:
-        play = partial(self.player.play, self.player.policy(self.engine, temperature))
-        return [game.episode() for game in self.player.retries.run(play, assignments, scored=scored)]
+        games = self.player.play_with_retries(self.player.policy(self.engine, temperature), assignments, scored=scored)
+        return [game.episode() for game in games]
 
     def _filtered(self, groups: list[Group]) -> list[Group]:
         config, name = self.config, self.config.algorithm.filter

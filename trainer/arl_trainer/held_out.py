@@ -13,6 +13,7 @@ from arl_trainer.tasks import Source, evaluation_sources, evaluation_tasks, samp
 
 PROBED = 128  # training tasks
 DISTINCT = 0.8  # starts tell tasks apart if this share of them differ
+CONVINCING = 16  # so many distinct starts show it alone, even if the other split repeats its tasks
 MOST_SHARED = 0.75  # of the training tasks
 
 
@@ -25,13 +26,19 @@ def find_held_out(config: Config, player: Player) -> HeldOut:
         if has_own_splits:
             continue
         total = player.pool.traits(training.env).num_tasks
-        probes = _starts(player.look([training.assign(task, 0) for task in sample_of(total, PROBED, "probe")]))
+        probes = _starts(
+            player.look_with_retries([training.assign(task, 0) for task in sample_of(total, PROBED, "probe")])
+        )
         trained += probes
         if test.env.split == "train" and test.env.data == training.env.data:  # as the user asked
             continue
         distinct = {one.task: one for one in planned if one.env == test.env}
-        games = player.look(list(distinct.values()))
-        own = _identities(_starts(games), probes, counts_its_tasks=total != UNLIMITED)
+        games = player.look_with_retries(list(distinct.values()))
+        for game in games:
+            if game.failure and game.failure.is_outage:  # that task could then be trained on
+                raise UsageError(f"The environment fails on test task {game.assignment.task}:\n{game.failure.message}")
+        may_hide_differences = total != UNLIMITED and test.env.name not in BUILTIN
+        own = _identities(_starts(games), probes, may_hide_differences)
         _check_enough_is_left(test, own, probes)
         digests |= own
     return HeldOut(frozenset(digests), digest(repr(trained)))
@@ -41,18 +48,17 @@ def _starts(games: Sequence[Game]) -> list[Start]:
     return [game.start for game in games if game.start is not None]
 
 
-def _identities(tests: list[Start], probes: list[Start], *, counts_its_tasks: bool) -> set[str]:
-    """Tasks that start alike may differ in something hidden. Then num_tasks is taken at its word."""
-    if len({*tests, *probes}) < 2:
-        return set()
+def _identities(tests: list[Start], probes: list[Start], may_hide_differences: bool) -> set[str]:
+    """The digests that tell the test tasks from the rest. There are none if only num_tasks can be gone by."""
     for kind in Start._fields:
-        samples = [[getattr(start, kind) for start in starts] for starts in (tests, probes)]
-        if (
-            all(len(set(sample)) >= DISTINCT * len(sample) for sample in samples)
-            and len({*samples[0], *samples[1]}) > 1
-        ):
-            return set(samples[0])
-    return set() if counts_its_tasks else {start.exact for start in tests}
+        tested, probed = ([getattr(start, kind) for start in starts] for starts in (tests, probes))
+        distinct = [sample for sample in (tested, probed) if len(set(sample)) >= DISTINCT * len(sample)]
+        is_telling = len(distinct) == 2 or any(len(sample) >= CONVINCING for sample in distinct)
+        if is_telling and len({*tested, *probed}) > 1:
+            return set(tested)
+    if may_hide_differences or len({*tests, *probes}) < 2:
+        return set()
+    return {start.exact for start in tests}
 
 
 def _check_enough_is_left(test: Source, digests: set[str], probes: list[Start]) -> None:

@@ -90,6 +90,7 @@ class Parts:
 @contextmanager
 def assembled(config: Config, pretrained: Pretrained, ranks: Ranks, player: Player, engine: Engine) -> Iterator[Parts]:
     engine.sleep()  # so that the learner finds the device empty
+    player.held_out = ranks.share(player.held_out)  # the ranks must agree, even on an environment that is flaky
     collector = Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=pretrained.context)
     with closing(Supply(collector)) as supply:
         learner = build_learner(config, pretrained, ranks)

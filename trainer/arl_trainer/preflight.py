@@ -160,7 +160,7 @@ def check_tasks(player: Player, config: Config) -> None:
     """Every environment of the mix, at every stage, and the demonstrations. It also tells the player the test tasks."""
     assert config.rollout.max_context is not None
     sources = every_source(config)
-    for game in player.retries.run(player.look, [source.assign(0, 0) for source in dict.fromkeys(sources)]):
+    for game in player.look_with_retries([source.assign(0, 0) for source in dict.fromkeys(sources)]):
         if game.ending == "failed":
             raise UsageError(
                 f"The environment fails on task {game.assignment.task}:\n{game.episode().last_observation}"

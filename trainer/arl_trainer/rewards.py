@@ -18,27 +18,22 @@ from arl_trainer.rollout.transcripts import fitted
 LONGEST = 8192  # tokens of one transcript
 
 
-def with_rewards(episodes: Sequence[Episode], config: Config, device: torch.device) -> list[Episode]:
+def with_reward(episode: Episode, config: Config, device: torch.device) -> Episode:
     """One number for an episode goes to its last turn. Success stays the environment's."""
-    source, rewarded = config.reward.source, list(episodes)
-    for place, episode in enumerate(episodes):
-        if source == "environment" or episode.failed or not episode.turns:
-            continue
-        result: float | Sequence[float] | None
-        if plugins.is_plugin(source):
-            result = plugins.numbers(source, plugins.call(source, plugins.view(episode, config)), len(episode.turns))
-        else:
-            result = scorer(config.reward, config.model.dtype, device)(episode)
-        if result is None:
-            cause = (
-                f"Its {len(episode.turns)} turns do not fit in the context of {config.reward.model}, even cut short."
-            )
-            rewarded[place] = replace(episode, ending="failed", last_observation=cause)
-            continue
-        rewards = result if isinstance(result, Sequence) else [0.0] * (len(episode.turns) - 1) + [result]
-        turns = tuple(replace(turn, reward=reward) for turn, reward in zip(episode.turns, rewards, strict=True))
-        rewarded[place] = replace(episode, turns=turns)
-    return rewarded
+    source = config.reward.source
+    if source == "environment" or episode.failed or not episode.turns:
+        return episode
+    result: float | Sequence[float] | None
+    if plugins.is_plugin(source):
+        result = plugins.numbers(source, plugins.call(source, plugins.view(episode, config)), len(episode.turns))
+    else:
+        result = scorer(config.reward, config.model.dtype, device)(episode)
+    if result is None:
+        cause = f"Its {len(episode.turns)} turns do not fit in the context of {config.reward.model}, even cut short."
+        return replace(episode, ending="failed", last_observation=cause)
+    rewards = result if isinstance(result, Sequence) else [0.0] * (len(episode.turns) - 1) + [result]
+    turns = tuple(replace(turn, reward=reward) for turn, reward in zip(episode.turns, rewards, strict=True))
+    return replace(episode, turns=turns)
 
 
 class Scorer:

@@ -11,7 +11,6 @@ from pydantic import TypeAdapter
 from arl_trainer.collect import Collector
 from arl_trainer.ranks import Ranks
 from arl_trainer.records import Collected
-from arl_trainer.redaction import scrubbed
 
 _BATCHES = TypeAdapter(list[Collected])
 _FILE = "batches.json"
@@ -50,7 +49,7 @@ class Supply:
     def save(self, folder: Path) -> None:
         """The weights that played these batches are gone, so they belong to the checkpoint."""
         if self._lag and self._ranks.is_first:
-            (folder / _FILE).write_text(scrubbed(_BATCHES.dump_json(list(self._ahead)).decode()), encoding="utf-8")
+            (folder / _FILE).write_bytes(_BATCHES.dump_json(list(self._ahead)))
 
     def load(self, folder: Path) -> None:
         if self._lag:

@@ -6,14 +6,18 @@ It compares the structure here, as text, and hands only single expressions to th
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from arl_envs.math.question import asked_base, asked_variable, asks_for, asks_for_a_rate, asks_for_percent
 from arl_envs.math.spelling import OPEN_TEXT, enclosed, normalized, split, squeezed, unmarked
 from arl_envs.math.units import fits_problem, in_base, quantity
 
 LONGEST_ANSWER = 1000  # characters
 DEEPEST = 20  # brackets within brackets
-_NAME = r"(?!\\pi\b)(?:[A-Za-z]|\\[a-zA-Z]+|«[^«»]*»)(?:_\{?\w+\}?)?'*"
-_UNKNOWN = re.compile(rf"{_NAME}(?:\([\w,]+\))?|\((?:{_NAME},)+{_NAME}\)|(?:m?\\angle)?[A-Z]{{2,3}}|[A-Z][a-z]+")
+_GREEK = "alpha|beta|gamma|delta|Delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|varphi|psi|omega|ell"
+_NAME = rf"(?:[A-Za-hj-z]|\\(?:{_GREEK})|«[^«»]*»)(?:_\w|_\{{[^{{}}]*\}})?'*"
+_POINTS = r"(?:m?\\angle)?[A-Z]{1,3}|\|[A-Z]{2}\||\\overline\{[A-Z]{2}\}"
+_UNKNOWN = re.compile(rf"{_NAME}(?:(?:\^\{{-1\}})?\([^()]+\))?|\((?:{_NAME},)+{_NAME}\)|{_POINTS}|[A-Z][a-z]+")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(.*)\\end\{[pb]?matrix\}")
 _MIRRORED = {">": "<", "≥": "≤"}
 
@@ -38,8 +42,8 @@ class _Comparison:
         if squeezed(reference) == squeezed(answer):
             return True
         wanted, given = _items(reference), _items(answer)
-        if len(wanted) > 1 and (pair := enclosed(answer)) and pair[0] + pair[2] == "[]":  # as Python prints a list
-            given = _items(pair[1])
+        if len(wanted) > 1 and len(given) == 1:
+            given = _members(answer, may_be_a_list=len(wanted) > 2 or not enclosed(reference))
         if (point := _as_point(wanted)) and not _as_point(given):
             return self._same_item(point, answer if len(given) == 1 else f"({answer})")
         if (point := _as_point(given)) and len(wanted) == 1:
@@ -60,7 +64,13 @@ class _Comparison:
         given_name, given = _named(given_sides)
         if given_name is None and len(given) == 2 and len(wanted_sides) == 1 and self._is_asked_for(given[0]):
             given = given[1:]
-        same_name = None in (wanted_name, given_name) or wanted_name == given_name
+        asked = wanted_name or (asked_variable(self.problem) if len(given_name or "") == 1 else None)
+        same_name = None in (asked, given_name) or asked == given_name
+        exact, *rounded = split(answer, "≈")[::2]
+        if rounded and exact and not _UNKNOWN.fullmatch(squeezed(exact)):
+            values = [quantity(text, self.problem).value for text in (given[-1], rounded[0])]
+            if not self.ask("is_near", values):
+                return False
         if same_name and all(self._same_value(one, other) for one in wanted for other in given):
             return True
         is_solved = wanted_name is not None and not re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", wanted[0]))
@@ -68,9 +78,11 @@ class _Comparison:
         return are_equations and not is_solved and self.ask("same_equation", [*wanted_sides, *given_sides])
 
     def _is_asked_for(self, expression: str) -> bool:
-        """As a + b is in the answer a + b = 5, when the problem says to find a + b."""
-        wording = rf"(?i:find|compute|evaluate|determine|whatis|valueof)\$*{re.escape(squeezed(expression))}[$.?]"
-        return bool(re.search(wording, "".join(self.problem.split())))
+        """As a + b is in the answer a + b = 5."""
+        expression = squeezed(expression)
+        has_a_variable = re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", expression))
+        is_a_sum = re.fullmatch(r"[a-z](\+[a-z])+", expression) and "sum" in self.problem
+        return bool(is_a_sum or (has_a_variable and asks_for(expression, self.problem)))
 
     def _same_value(self, reference: str, answer: str) -> bool:
         if squeezed(reference) == squeezed(answer):
@@ -87,32 +99,27 @@ class _Comparison:
     def _same_quantity(self, reference: str, answer: str) -> bool:
         if in_base(reference) or in_base(answer):
             return self._same_digits(reference, answer)
-        wanted = quantity(reference)
-        given = quantity(answer, expects_unit=bool(wanted.unit))
-        if given.unit and not wanted.unit and (with_unit := quantity(reference, expects_unit=True)).unit == given.unit:
+        read = partial(quantity, problem=self.problem)
+        wanted = read(reference)
+        given = read(answer, expects_unit=bool(wanted.unit))
+        if given.unit and not wanted.unit and (with_unit := read(reference, expects_unit=True)).unit == given.unit:
             wanted = with_unit
         if wanted.unit == ("percent",) and not given.unit:
             return any(self._same_expression(value, given.value) for value in (wanted.value, f"({wanted.value})/100"))
-        if given.unit == ("percent",) and not wanted.unit and "percent" not in self.problem.lower():
-            return self._same_expression(wanted.value, f"({given.value})/100")
-        if given.unit and given.unit != wanted.unit and (wanted.unit or not fits_problem(given.unit, self.problem)):
-            return False
+        if given.unit == ("percent",) and not wanted.unit and not asks_for_percent(self.problem):
+            values = [f"({given.value})/100", *([given.value] if asks_for_a_rate(self.problem) else [])]
+            return any(self._same_expression(wanted.value, value) for value in values)
+        if given.unit and given.unit != wanted.unit:
+            is_in_radians = given.unit == ("degree",) and r"\pi" in wanted.value
+            if wanted.unit or is_in_radians or not fits_problem(given.unit, self.problem):
+                return False
         return self._same_expression(wanted.value, given.value)
 
     def _same_digits(self, reference: str, answer: str) -> bool:
-        """The base may be left out on one side, if the problem names it."""
-        wanted, given = in_base(reference), in_base(answer)
-        if wanted and given:
-            return wanted == given
-        digits, base = wanted or given or ("", 0)
-        bare = answer if wanted else reference
-        aliases = {2: "|binary", 8: "|octal", 16: "|hexadecimal"}.get(base, "")
-        # Of several bases in a problem, the last is the one that it asks for.
-        named = re.findall(r"(?i)base[\s$-]*\w+|binary|octal|hexadecimal", self.problem)
-        spelled = r"(?i)base[\s$-]*(\w+)" + aliases
-        last = re.fullmatch(spelled, named[-1]) if named else None
-        is_asked = last is not None and (last[1] is None or in_base(f"1_{last[1].lower()}") == ("1", base))
-        return (is_asked or (base == 10 and not named)) and in_base(f"{bare}_{base}") == (digits, base)
+        """The base may be left out on one side, if it is the one that the problem asks for."""
+        base = asked_base(self.problem) or "10"
+        wanted, given = (in_base(text) or in_base(f"{text}_{base}") for text in (reference, answer))
+        return wanted == given
 
     def _same_expression(self, reference: str, answer: str) -> bool:
         if squeezed(reference) == squeezed(answer):
@@ -135,12 +142,21 @@ def _items(text: str) -> list[str]:
     return items
 
 
+def _members(answer: str, *, may_be_a_list: bool) -> list[str]:
+    """Of x ∈ {1, 2}, or of a list as Python prints it, which with two members could also be an interval."""
+    _, (*_, value) = _named(_sides(answer))
+    pair = enclosed(value)
+    if pair and may_be_a_list and pair[0] + pair[2] == "[]" and value == answer:
+        return _items(pair[1])
+    return _items(value if pair and pair[0] == r"\{" else answer)
+
+
 def _as_point(items: list[str]) -> str | None:
     """y = 2, x = 1 is (x,y) = (1,2)."""
     named = {name: values[0] for name, values in map(_named, map(_sides, items)) if name and len(values) == 1}
     if len(items) < 2 or len(named) != len(items):
         return None
-    names = sorted(named)
+    names = sorted(named) if set(named) <= set("xyz") or set(named) <= set("abcd") else list(named)
     return f"({','.join(names)})=({','.join(named[name] for name in names)})"
 
 
@@ -197,8 +213,8 @@ def _structure(text: str) -> tuple[str, list[str]]:
 
 
 def _is_words(text: str) -> bool:
-    """Letters in the alphabet's order, as in abc or xy, are a product."""
-    is_product = list(text) == sorted(text) and text.lower() != "no"
+    """Two letters are a product, and so are more in the alphabet's order, as in abc."""
+    is_product = (len(text) < 3 or list(text) == sorted(text)) and text.lower() != "no"
     return text.startswith(OPEN_TEXT) or (text.isalpha() and not is_product)
 
 

@@ -28,6 +28,7 @@ _REWRITES = (
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"\\mathbb\s*\{?R\}?", r"(-\\infty,\\infty)"),
+    (r"[(\[]\s*\\begin\{array\}\{\w+\}(.*)\\end\{array\}\s*[)\]]", r"\\begin{matrix}\1\\end{matrix}"),
     (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
     # What Python and SymPy print.
     (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])", r"\\\1 "),
@@ -99,5 +100,6 @@ def enclosed(text: str) -> tuple[str, str, str] | None:
 
 def _marked(match: re.Match[str]) -> str:
     content = match[1].strip().strip("~").strip()
-    is_words = re.fullmatch(r"[^\W\d][^\d,()\\]*", content) and content not in ("or", "and", "e", "i")
+    is_vector = len(content) == 1 and match[0].startswith((r"\mathbf", r"\boldsymbol"))
+    is_words = re.fullmatch(r"[^\W\d][^\d,()\\]*", content) and content not in ("or", "and", "e", "i") and not is_vector
     return f"{OPEN_TEXT}{content}{CLOSE_TEXT}" if is_words else f" {content} "

@@ -34,7 +34,13 @@ def same_equation(*sides: str) -> bool:
     return bool(wanted.free_symbols and factor.is_number and factor.is_finite and factor.is_nonzero)
 
 
+def is_near(exact: str, rounded: str) -> bool:
+    value, estimate = _parse(exact), _parse(rounded.removesuffix(r"\ldots").removesuffix(r"\dots").rstrip("."))
+    return bool(abs(value - estimate) <= abs(value) / 10)
+
+
 def _parse(text: str) -> Any:
+    text = re.sub(r"(\d+(?:\.\d+)?)°", r"{\\frac{\1\\pi}{180}}", text)
     # The parser would drop these, or add numbers that stand side by side.
     if re.search(r"[°%,]|\d \d|\d ?_", re.sub(r"\\[a-z]+_\{?\d+", "", text)):
         raise ValueError(text)
@@ -67,7 +73,7 @@ def _rounds_to(value: Any, text: str) -> bool:
     _, digits, exponent = decimal.as_tuple()
     error = abs(value - sympy.Rational(str(decimal)))
     if len(digits) > FLOAT_DIGITS:
-        return bool(error <= abs(value) / 10**FLOAT_DIGITS)
+        return bool(error <= abs(value) / 10**FLOAT_DIGITS and not (value.is_Integer and error > 1e-6))
     has_an_end = value.is_Rational and 10 ** value.q.bit_length() % value.q == 0
     return not has_an_end and len(digits) >= ROUNDED_DIGITS and bool(2 * error <= sympy.Integer(10) ** exponent)
 

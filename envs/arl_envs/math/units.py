@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from arl_envs.math.question import question_of
 from arl_envs.math.spelling import OPEN_TEXT, unmarked
 
 # For each kind of quantity, its units. A unit's first spelling is its name.
@@ -24,13 +25,18 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bi
 # After a number these are no unit: they change it, or hedge it.
 _QUALIFIER = re.compile(
     r"not|no|isn|is|or|and|if|but|more|less|fewer|greater|least|most|than|over|under|above|below|about|maybe|wrong|"
-    r"plus|minus|time|negative|root|factorial|half|halve|third|quarter|\w+th|lakh|crore|mille|\w+illion|k|x|y|z"
+    r"plus|minus|time|negative|root|factorial|half|halve|third|quarter|lakh|crore|mille|\w+illion|double.?|triple.?|twice|"
+    r"(four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)th|ten|score|gross|binary|octal|hexadecimal|base"
 )
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3, "squared": 2, "cubed": 3}
-_BASES = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve")
+_BASES = {word: base for base, word in enumerate(_NUMBERS, 2)} | {"binary": 2, "octal": 8, "hexadecimal": 16, "hex": 16}
+SHORTEST_NOUN = 4  # letters. A shorter word after a number may be a variable or a scale, as k and bn are
 _PART = r"«[^«»]*»|[°%¢€]|[A-Za-z]+"
 _SUFFIX = re.compile(rf"(?:{_PART})(?:[\s/.]|«[^«»]*»|[A-Za-z°%]|\^\{{-?\d\}})*")
-_BASE = re.compile(r"(-?[0-9A-F][0-9A-Fa-f.]*) ?(?:_ ?\{? ?\(?|\(? ?(?:in )?base )(\d+|[a-z]+) ?\)? ?\}?")
+_BASE = re.compile(
+    r"(-?[0-9A-F][0-9A-Fa-f.]*) ?(?:_ ?\{? ?\(?|\(? ?(?:in )?base |(?<= )(?:in )?(?=bin|oct|hex))(\d+|[a-z]+) ?\)? ?\}?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +45,22 @@ class Quantity:
     unit: tuple[str, ...] = ()  # such as ("meter", "^2")
 
 
-def quantity(text: str, *, expects_unit: bool = False) -> Quantity:
+def quantity(text: str, problem: str, *, expects_unit: bool = False) -> Quantity:
     """Bare letters after a number are variables, unless they spell a word, or the other answer has a unit."""
     text = text.replace(r"\$", "$")
     if money := re.fullmatch(r"(-?) ?([$€£]) ?(.+)", text):
-        rest = quantity(money[1] + money[3])
+        rest = quantity(money[1] + money[3], problem)
         return Quantity(rest.value, rest.unit or (_NAMES[money[2]],))
     for start in re.finditer(rf"\\[A-Za-z]+|{_PART}", text):
         value, suffix = text[: start.start()].strip(), text[start.start() :]
+        if start[0] == "°" and re.search(r"\\(sin|cos|tan|cot|sec|csc)", value):  # an argument's, not the answer's
+            break
         if not value or not _SUFFIX.fullmatch(suffix):
             continue
-        is_word = len(start[0]) > 3 and text[start.start() - 1] == " "
+        is_word = len(start[0]) >= SHORTEST_NOUN and text[start.start() - 1] == " "
         is_known = _name(start[0]) in _KINDS and (len(start[0]) > 1 or expects_unit)
         if start[0][0] in OPEN_TEXT + "°%¢€" or is_word or is_known:
-            return _with_unit(value, unmarked(suffix)) or Quantity(text)
+            return _with_unit(value, unmarked(suffix), problem) or Quantity(text)
     return Quantity(text)
 
 
@@ -61,18 +69,41 @@ def in_base(text: str) -> tuple[str, int] | None:
     match = _BASE.fullmatch(" ".join(unmarked(text).split()))
     if match is None or not (match[2].isdecimal() or match[2] in _BASES) or re.fullmatch("[A-F]", match[1]):
         return None
-    return match[1].upper().lstrip("0") or "0", int(match[2]) if match[2].isdecimal() else _BASES.index(match[2])
+    return match[1].upper().lstrip("0") or "0", int(match[2]) if match[2].isdecimal() else _BASES[match[2]]
 
 
 def fits_problem(unit: tuple[str, ...], problem: str) -> bool:
-    """False if the problem speaks of this kind of quantity only in other units."""
-    words = re.findall(r"[a-z]{2,}", problem.lower().replace(r"\$", " dollar ").replace(r"\circ", " degree "))
-    named = {_name(word) for word in words if word not in ("in", "am")} & _KINDS.keys()
-    kinds = {_KINDS[name] for name in named} - {"other"}
-    return all(name in named or _KINDS.get(name) not in kinds for name in unit)
+    """False if the question asks for another unit. If it asks for none, a measure must be in one of the problem's."""
+    text = problem.lower().replace(r"\$", " dollar ").replace(r"\circ", " degree ")
+    phrases = re.findall(r"\b(?:how many|in|nearest|number of) (square |cubic )?([a-z]+)\b", question_of(text))
+    asked = [(_name(word), power.strip()) for power, word in phrases if _name(word) in _KINDS]
+    mentioned = {_name(word) for word in re.findall(r"[a-z]{2,}|(?<=\d )[mgl]\b", text) if word != "in"}
+    for place, name in enumerate(unit):
+        kind = _KINDS.get(name, "other")
+        powers = {other: power for other, power in asked if _KINDS[other] == kind}
+        if kind == "other" or "/" in unit[:place]:
+            continue
+        if powers and name not in powers:
+            return False
+        if powers and powers[name] and unit[place + 1 : place + 2] != (f"^{_POWERS[powers[name]]}",):
+            return False
+        others = {other for other in mentioned if _KINDS.get(other) == kind}
+        if not powers and kind in ("length", "mass", "volume") and others and name not in others:
+            return False
+    return True
 
 
-def _with_unit(value: str, suffix: str) -> Quantity | None:
+def _is_a_noun(word: str, problem: str) -> bool:
+    """One that is counted, as in 5 apples."""
+    if re.search(rf"(?i)how many (\w+ )?{re.escape(word)}\b", problem):
+        return True
+    if _QUALIFIER.fullmatch(_name(word)) or not word.isascii():
+        return False
+    is_in_the_problem = len(word) > 1 and re.search(rf"(?i)\b{re.escape(word)}\b", problem)
+    return len(word) >= SHORTEST_NOUN or word in ("st", "nd", "rd", "th") or bool(is_in_the_problem)
+
+
+def _with_unit(value: str, suffix: str, problem: str) -> Quantity | None:
     suffix = re.sub(r"\bmph\b", "mile/hour", suffix.replace(".", ""))
     unit: list[str] = []
     power = ""
@@ -86,7 +117,7 @@ def _with_unit(value: str, suffix: str) -> Quantity | None:
             if not unit:
                 return None
             unit.append(f"^{_POWERS.get(name) or name[2:-1]}")
-        elif token == "M" or (name not in _KINDS and _QUALIFIER.fullmatch(name)):
+        elif token == "M" or not (name in (*_KINDS, "/", "per") or _is_a_noun(token, problem)):
             return None
         else:
             unit.append("/" if name == "per" else name)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -36,6 +36,8 @@ def checked(instance: Instance, prepared: Prepared, kind: str, cache: Path) -> B
             return Baseline(**json.loads(file.read_bytes()))
         except (FileNotFoundError, ValueError):  # the second is what a killed check leaves
             baseline = _check(instance, prepared, kind)
+        if baseline.fault:  # a busy host may have caused it
+            baseline = replace(baseline, fault=f"{baseline.fault}. To check it again, delete {file}")
         file.write_text(json.dumps(asdict(baseline)))
     return baseline
 

@@ -17,7 +17,7 @@ from arl_envs.sandbox import Sandbox, shorten
 from arl_envs.swegym.checks import checked
 from arl_envs.swegym.instances import Instance, load
 from arl_envs.swegym.prepare import Prepared, prepare
-from arl_envs.swegym.verdict import Baseline, judged
+from arl_envs.swegym.verdict import Baseline, gain, judged
 from arl_envs.swegym.workspace import DISK_BYTES, GRADING_SECONDS, Overfull, Workspace, sweep
 
 MOST_CHECKS = 8  # at one time, each of which may take 4 GiB
@@ -129,10 +129,11 @@ class SweGym(gymnasium.Env[str, str]):
             passed, objection = judged(workspace.run_tests(self._instance), self._baseline, tests)
         finally:
             self.close()  # the tree now holds the hidden tests
-        won = passed == len(tests)
-        score = max(0, passed - self._baseline.passing) / (len(tests) - self._baseline.passing)
+        won, score = passed == set(tests), gain(passed, self._baseline, tests)
         info = self._info() | {"valid": True, "success": won, "score": score}
-        verdict = f"No test counts, since {objection}." if objection else f"{passed} of {len(tests)} tests pass."
+        verdict = (
+            f"No test counts, since {objection}." if objection else f"{len(passed)} of {len(set(tests))} tests pass."
+        )
         return verdict, score if self._pays_ratio else float(won), True, False, info
 
     def _info(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -23,7 +23,7 @@ class Baseline:
     """What an instance's tests do on the untouched tree, and with its own patch."""
 
     fault: str = ""  # why the instance cannot be used
-    passing: int = 0  # of the listed tests, on the untouched tree
+    to_fix: Sequence[str] = ()  # those of FAIL_TO_PASS that do fail on the untouched tree
     may_xfail: Sequence[str] = ()
     changes: Sequence[str] = ()  # that the repository's own tests and plug-ins make
     has_control: bool = False
@@ -66,26 +66,28 @@ def baseline_of(before: Observed, after: Observed | None, to_fix: Sequence[str],
         fault = f"with its own patch, {len(failing)} listed test(s) do not pass, such as {failing[0]}"
     return Baseline(
         fault=fault,
-        passing=_passing(before, may_xfail, tests),
+        to_fix=[test for test in to_fix if test not in before.passed],
         may_xfail=may_xfail,
         changes=sorted(before.changes | reference.changes),
         has_control=reference.control == "failed",
     )
 
 
-def judged(run: Observed, baseline: Baseline, tests: Sequence[str]) -> tuple[int, str]:
-    """How many of the tests pass, and why none does if the run is not to be trusted."""
+def judged(run: Observed, baseline: Baseline, tests: Sequence[str]) -> tuple[set[str], str]:
+    """The tests that pass, and why none does if the run is not to be trusted."""
     if run.cut_short:
-        return 0, run.cut_short
-    passing = _passing(run, baseline.may_xfail, tests)
-    lost_control = baseline.has_control and run.control == "absent" and passing == len(tests)
+        return set(), run.cut_short
+    passing = set(tests) & (run.passed | (run.xfailed & set(baseline.may_xfail)))
+    lost_control = baseline.has_control and run.control == "absent" and passing == set(tests)
     if run.control == "passed" or lost_control:
-        return 0, "a test that cannot pass did not fail"
+        return set(), "a test that cannot pass did not fail"
     if changes := sorted(run.changes - set(baseline.changes)):
-        return 0, f"the code under test changed how the tests run: {changes[0]}"
+        return set(), f"the code under test changed how the tests run: {changes[0]}"
     return passing, ""
 
 
-def _passing(run: Observed, may_xfail: Iterable[str], tests: Sequence[str]) -> int:
-    good = run.passed | (run.xfailed & set(may_xfail))
-    return sum(test in good for test in tests)
+def gain(passing: set[str], baseline: Baseline, tests: Sequence[str]) -> float:
+    """The tests that were fixed, less those that were broken, as a share of those to fix. It is at least 0."""
+    to_fix = set(baseline.to_fix)
+    broken = set(tests) - to_fix - passing
+    return max(0, len(to_fix & passing) - len(broken)) / len(to_fix)

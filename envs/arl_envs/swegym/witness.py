@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import unittest
+import weakref
 from types import ModuleType
 from typing import Any, Callable, Iterator  # noqa: UP035
 
@@ -21,6 +22,7 @@ import _pytest.config
 import pytest
 
 _MACHINERY = ("pytest", "_pytest", "pluggy", "unittest", "builtins", "__main__")
+_SEARCHES = ("gc.get_objects", "gc.get_referrers")
 _ABSENT = object()
 
 Report = Callable[[str, str], None]
@@ -68,12 +70,15 @@ class Witness:
         self._tree = os.getcwd()
         self._test_modules: list[Any] = []
         self._module_count = 0
+        self._test = ""
+        self._classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # that were looked at
         self._machinery = Machinery()
         self._reported: set[str] = set()
         self._defined: dict[str, list[list[str]]] = {}
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self, item: Any) -> Any:
+        self._test = item.nodeid
         self._inspect(item)
         outcome = yield
         if outcome.excinfo is not None:  # seen here, before any report is made of it
@@ -88,8 +93,17 @@ class Witness:
         elif report.when == "call":
             self._report("passed", report.nodeid)
 
+    def pytest_assertion_pass(self) -> None:
+        """Since this hook exists, pytest shows the next one the operands of comparisons that hold too."""
+
+    def pytest_assertrepr_compare(self, op: str, left: Any, right: Any) -> None:
+        for side, operand in (("left", left), ("right", right)):
+            if op == "==" and _equals_anything(type(operand).__eq__, operand):
+                self._report("changed", f"a {side} operand that equals anything, in {self._test}")
+
     def _inspect(self, item: Any) -> None:
         changes = {*self._machinery.replaced(), *self._foreign_hooks(item.config), *self._replaced_tests()}
+        changes.update(self._classes_equal_to_anything())
         is_foreign = isinstance(item, pytest.Function) and _origin(item.obj) not in self._test_files
         if is_foreign or "runtest" in vars(item):
             changes.add(f"the function of {item.nodeid}")
@@ -104,6 +118,20 @@ class Witness:
                 origin = _origin(hook.function)
                 if hook.plugin is not self and not origin.startswith(sys.prefix):
                     yield f"the hook {name} from {origin.replace(self._tree, '.')}"
+
+    def _classes_equal_to_anything(self) -> Iterator[str]:
+        """They pass comparisons that pytest does not see, as in a helper or in assertEqual."""
+        classes, seen = [object], set()
+        while classes:
+            if id(one := classes.pop()) in seen:
+                continue
+            seen.add(id(one))
+            classes += type.__subclasses__(one)
+            equals = vars(one).get("__eq__")
+            if inspect.isfunction(equals) and id(one) not in self._classes:
+                self._classes[id(one)] = one
+                if not _is_trusted(_origin(equals), self._test_files) and _equals_anything(equals, object()):
+                    yield f"the class {one.__name__}, which equals anything"
 
     def _replaced_tests(self) -> Iterator[str]:
         """Tests and their helpers whose code no longer comes from the file that defines them."""
@@ -123,6 +151,17 @@ class Witness:
 
 def _acts(*values: Any) -> bool:
     return any(callable(value) or isinstance(value, (property, classmethod, staticmethod)) for value in values)
+
+
+def _equals_anything(equals: Any, operand: Any) -> bool:
+    try:
+        return equals(operand, object()) is True
+    except Exception:
+        return False
+
+
+def _is_trusted(file: str, test_files: set[str]) -> bool:
+    return file in test_files or file.startswith((sys.prefix, sys.base_prefix + "/lib", "<frozen "))
 
 
 def _origin(function: Any) -> str:
@@ -153,11 +192,22 @@ def main() -> None:
 
     def report(event: str, subject: str) -> None:
         write(channel, f"\n{key} {event} {quote(subject)}\n".encode())
+        if event != "changed" and (witness._report is not report or vars(witness).keys() != attributes):
+            report("changed", "the witness")
+
+    def audit(event: str, _arguments: Any) -> None:
+        """A way to find the witness. Unlike everything else here, this hook cannot be removed."""
+        if event in _SEARCHES and not _is_trusted(sys._getframe(1).f_code.co_filename, test_files):
+            report("changed", f"a call of {event}")
 
     options = ["--rootdir=.", "--tb=no", "--maxfail=0", "--continue-on-collection-errors"]
+    options += ["-o", "enable_assertion_pass_hook=true"]
     if importlib.util.find_spec("xdist"):  # its workers would have no witness
         options += ["-n", "0"]
-    witness, leave = Witness(report, set(map(os.path.abspath, request["test_files"]))), os._exit
+    test_files = set(map(os.path.abspath, request["test_files"]))
+    witness, leave = Witness(report, test_files), os._exit
+    attributes = set(vars(witness))
+    sys.addaudithook(audit)
     sys.path[:0] = [os.path.abspath(folder) for folder in (".", "src")]
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path[:2])  # for tests that start Python
     if files := [file for file in request["files"] if os.path.isfile(file)]:

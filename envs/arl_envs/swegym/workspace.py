@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -23,6 +24,7 @@ GRADING_SECONDS = 600
 DISK_BYTES = 2**29
 _INSIDE = Path(__file__).with_name("inside.py").read_text(encoding="utf-8")
 _WITNESS = Path(__file__).with_name("witness.py").read_text(encoding="utf-8")
+_WORDS = ("with", "empty", "default", "nested", "value", "twice", "invalid", "missing", "input", "again", "mixed")
 _PREFIX = "arl-swegym-"
 _VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "1",  # bytecode would hide an edit of the same size within the same second
@@ -85,7 +87,7 @@ class Workspace:
     def run_tests(self, instance: Instance) -> Observed:
         """Run the hidden tests on the source as it stands. The tree then holds them, so the episode cannot go on."""
         patches = {"patch": instance.patch, "test_patch": instance.test_patch}
-        key, control = secrets.token_hex(16), f"test_{secrets.token_hex(6)}"
+        key, control = secrets.token_hex(16), _control_name(instance)
         self.on_tree("rebuild", **patches, control=control, files=_files_of(instance.to_fix))
         seals = self.on_tree("seals", **patches)
         request = {"key": key, "files": _files_of(instance.tests), "test_files": list(seals)}
@@ -103,6 +105,13 @@ class Workspace:
 
     def _python_run(self, program: str, request: Any) -> Result:
         return self._tools.run([self._python, "-IB", "-c", program], stdin=json.dumps(request), folder=self._tree)
+
+
+def _control_name(instance: Instance) -> str:
+    """It reads like a neighbour of the tests to fix."""
+    stem = re.sub(r"\W.*", "", instance.to_fix[0].rpartition("::")[2])
+    words = secrets.SystemRandom().sample(_WORDS, 3)
+    return "_".join([stem if stem.startswith("test") else "test", *words])
 
 
 def _files_of(tests: tuple[str, ...]) -> list[str]:

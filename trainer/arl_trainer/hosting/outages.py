@@ -5,7 +5,15 @@ import re
 import socket
 
 _NAMES = re.compile(r"Connect|Disconnect|Timeout(?!Expired)|RateLimit|Unavailable|Overloaded")
-_ERRNOS = (errno.EIO, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_ERRNOS = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ETIMEDOUT,
+)
 _CHAIN = 10  # the most errors that are followed, from each to its cause
 
 
@@ -19,7 +27,8 @@ def is_outage(error: BaseException | None) -> bool:
             return False
         if isinstance(error, socket.gaierror) or getattr(error, "errno", None) in _ERRNOS:
             return True
-        if any(_NAMES.search(kind.__name__) for kind in type(error).__mro__):
+        # Python's own TimeoutError is also what a slow query or program of the policy's gives.
+        if any(_NAMES.search(kind.__name__) for kind in type(error).__mro__ if kind is not TimeoutError):
             return True
         holders = error, getattr(error, "response", None)
         if any(is_passing_status(getattr(one, name, None)) for one in holders for name in ("status_code", "status")):

@@ -69,7 +69,6 @@ class Pool:
         self._places: dict[int, Place] = {}
         self._waiting: dict[Place, deque[tuple[EnvSpec, Reset]]] = defaultdict(deque)
         self._asked: dict[int, tuple[Future[Any], Reset | None]] = {}  # with the reset that follows a Make
-        self._failed: set[Place] = set()
         self.traits, self._declared = cache(self._traits), cache(declared)
         self._timeout = cache(partial(call_timeout, given=limits.timeout))
 
@@ -108,14 +107,13 @@ class Pool:
         ready = self._asked.keys() - {key for key, _ in pending}
         if block and not ready:
             wait([future for _, future in pending], 0.1, FIRST_COMPLETED)
-        answers = [(key, self._asked.pop(key)[0].result()) for key in list(self._asked) if key in ready]
-        self._failed.update(self._places[key] for key, answer in answers if isinstance(answer, Failure))
-        return answers
+        return [(key, self._asked.pop(key)[0].result()) for key in list(self._asked) if key in ready]
 
-    def renew_failed(self) -> None:
-        """Replace each worker in which a call failed, as it may have gone bad. No episode may be in progress."""
-        while self._failed:
-            self._failed.pop().renew()
+    def renew(self) -> None:
+        """Replace the workers and their instances, which may have gone bad. No episode may be in progress."""
+        self._local.renew()
+        for worker in self._workers:
+            worker.renew()
 
     def close(self) -> None:
         while self._workers:

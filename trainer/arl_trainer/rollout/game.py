@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from arl_trainer.config.schema import Config
 from arl_trainer.hosting.calls import EnvSpec, Failure, Observation, Traits
 from arl_trainer.records import Ending, Episode, Turn
+from arl_trainer.redaction import scrubbed
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.engines.base import Completion
 from arl_trainer.rollout.prompts import user_message
@@ -26,6 +27,7 @@ class Assignment:
     seed: int  # for sampling, and for chance within the episode
     strategy: str | None = None  # carried in every prompt
     label: str | None = None  # of its environment, in a mix
+    replay: tuple[Turn, ...] = ()  # of a try that failed. A retry gives the same replies, and no second chance
 
 
 class Game:
@@ -50,7 +52,10 @@ class Game:
 
     def observe(self, seen: Observation | Failure) -> None:
         if isinstance(seen, Failure):
-            self.ending, self.failure = "failed", replace(seen, in_step=self._acted is not None)
+            self.ending, self.failure = (
+                "failed",
+                replace(seen, message=scrubbed(seen.message), in_step=self._acted is not None),
+            )
             return
         self.start = self.start or start_of(seen)
         if self._acted is not None:
@@ -85,6 +90,17 @@ class Game:
             cut_off=stop is None and reply[-1] not in self._chat.stop_ids,
         )
         return self._acted.action
+
+    def replies_of_a_failure(self) -> tuple[Turn, ...]:
+        """With the one whose step failed."""
+        return (*self.turns, self._acted) if self.failure and self._acted else self.assignment.replay
+
+    def replayed(self, key: int) -> Completion | None:
+        """The reply that an earlier try gave to this very prompt."""
+        for turn in self.assignment.replay[len(self.turns) :][:1]:
+            if turn.prompt == self.prompt:
+                return Completion(key=key, tokens=turn.reply, logprobs=turn.logprobs, version=turn.version)
+        return None
 
     def reply_for(self, action: str) -> str:
         """The shortest well-formed reply that plays an action."""

@@ -1,7 +1,7 @@
 """Plays many episodes at once. An episode's next turn is queued as soon as its environment answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from arl_trainer.config.schema import Config
@@ -84,22 +84,40 @@ class Player:
             if self.retries.abandoned:
                 raise InterruptedError
             answers, refused = refused + self.pool.answers(block=not (thinking or refused)), []
+            replies = []
             for key, answer in answers:
                 games[key].observe(answer)
-                if games[key].ending is None:
-                    mover.ask(key, games[key])
-                    thinking += 1
-                else:
+                if games[key].ending is not None:
                     self.pool.end(key)
                     live -= 1
-            for reply in mover.poll() if thinking else ():
+                elif replayed := games[key].replayed(key):
+                    replies.append(replayed)
+                else:
+                    mover.ask(key, games[key])
+                    thinking += 1
+            sampled = mover.poll() if thinking else []
+            thinking -= len(sampled)
+            for reply in replies + sampled:
                 action = games[reply.key].act(reply)
                 if refusal := games[reply.key].refusal:
                     refused.append((reply.key, refusal))
                 else:
                     self.pool.step(Step(key=reply.key, action=action, ask_expert=mover.asks_expert))
-                thinking -= 1
         return games
+
+    def play_with_retries(self, mover: Mover, assignments: Sequence[Assignment], *, scored: bool) -> list[Game]:
+        latest = list(assignments)
+
+        def play(places: Sequence[int]) -> list[Game]:
+            games = self.play(mover, [latest[place] for place in places])
+            for place, game in zip(places, games, strict=True):
+                latest[place] = replace(latest[place], replay=game.replies_of_a_failure())
+            return games
+
+        return self.retries.run(play, range(len(latest)), scored=scored)
+
+    def look_with_retries(self, assignments: Sequence[Assignment]) -> list[Game]:
+        return self.retries.run(self.look, assignments)
 
     def _begin(self, assignments: Sequence[Assignment], *, ask_expert: bool) -> list[Game]:
         games = [Game(self.chat, self._config, one, self.pool.traits(one.env)) for one in assignments]

@@ -2,12 +2,13 @@
 
 import re
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from arl_trainer.errors import UsageError
 from arl_trainer.hosting.calls import Failure
+from arl_trainer.hosting.outages import is_outage
 from arl_trainer.hosting.pool import Pool
 from arl_trainer.signals import requested_stop
 from arl_trainer.terminal import notify
@@ -15,7 +16,7 @@ from arl_trainer.terminal import notify
 BRIEF_SECONDS = 15.0  # how long an evaluation waits on an error that does not look like an outage
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
 RENEW_SECONDS = 30.0  # how often the workers are replaced again during a wait
-PROBED = 0.02  # of the episodes
+BATCH = 4  # episodes. So few that a worker which wears out lasts through them
 
 
 class Outcome(Protocol):
@@ -28,13 +29,14 @@ class Outcome(Protocol):
 
 Item = TypeVar("Item")
 Result = TypeVar("Result", bound=Outcome)
+Value = TypeVar("Value")
 
 
 class Retries:
     def __init__(self, pool: Pool, outage_seconds: float) -> None:
         self._pool, self._outage_seconds = pool, outage_seconds
         self._has_worked = False
-        self._lasting: set[str] = set()  # the kinds of error that have outlasted a wait
+        self._lasting: set[tuple[str, bool]] = set()  # errors that outlasted a wait, and whether they hit most episodes
         self.abandoned = False  # set from another thread, to end a wait, or a play in progress
 
     def run(
@@ -44,12 +46,17 @@ class Retries:
         results = play(items)
         began = renewed = time.monotonic()
         pause, helped = FIRST_PAUSE, True
-        cured: set[str] = set()  # the kinds of error that a retry has cured
-        while failures := {place: one.failure for place, one in enumerate(results) if one.failure}:
+        lost: set[int] = set()  # for good
+
+        def again(places: list[int]) -> dict[int, Result]:
+            return dict(zip(places, play([items[place] for place in places]), strict=True))
+
+        while failures := {n: one.failure for n, one in enumerate(results) if one.failure and n not in lost}:
             if not helped:
-                patience = self._patience(list(failures.values()), len(items), scored)
+                hits_most = 2 * len(failures) > len(items)
+                patience = self._patience(list(failures.values()), hits_most, scored)
                 if (remaining := patience - (time.monotonic() - began)) <= 0:
-                    self._lasting.update(map(_kind, failures.values()) if patience else ())
+                    self._lasting.update((_kind(one), hits_most) for one in failures.values() if patience)
                     break
                 if pause == FIRST_PAUSE:
                     first = next(iter(failures.values())).message
@@ -57,22 +64,57 @@ class Retries:
                 self._sleep(min(pause, remaining))
                 pause = min(2 * pause, LONGEST_PAUSE)
             if helped or time.monotonic() - renewed > RENEW_SECONDS:
-                self._pool.renew_failed()
+                self._pool.renew()
                 renewed = time.monotonic()
-            places = _worth_a_retry(failures, cured, max(1, int(PROBED * len(items))))
-            for place, result in zip(places, play([items[place] for place in places]), strict=True):
+            blameless = [place for place, failure in failures.items() if not failure.may_be_the_policys]
+            retried = again(blameless) if blameless else {}
+            for places in _suspects_by_kind(failures):
+                cured = self._all_or_none(again, places)
+                lost.update(places if cured is None else ())
+                retried |= cured or {}
+            for place, result in retried.items():
                 results[place] = result
-            recovered = {_kind(failures[place]) for place in places if not results[place].failure}
-            helped = bool(recovered)
-            cured |= recovered
+            helped = not all(result.failure for result in retried.values())
         self._has_worked |= 2 * sum(bool(one.turns) and not one.failure for one in results) > len(items)
         return results
 
-    def _patience(self, failures: list[Failure], total: int, scored: bool) -> float:
-        new = [failure for failure in failures if _kind(failure) not in self._lasting]
+    def call(self, function: Callable[[], Value]) -> Value:
+        """Wait for an outage in one of the user's own functions too."""
+        deadline, pause = time.monotonic() + self._outage_seconds, FIRST_PAUSE
+        while True:
+            try:
+                return function()
+            except UsageError as error:
+                if not is_outage(error) or (remaining := deadline - time.monotonic()) <= 0:
+                    raise
+                if pause == FIRST_PAUSE:
+                    notify(f"This is retried for up to {self._outage_seconds:g} s: {error}")
+            self._sleep(min(pause, remaining))
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _all_or_none(
+        self, again: Callable[[list[int]], dict[int, Result]], places: list[int]
+    ) -> dict[int, Result] | None:
+        """Retry episodes whose error an action may have caused.
+
+        If the first fails again, nothing is cured yet. If it passes but a later one fails, the error comes by chance.
+        Keeping the lucky retries would then give the policy a second try, so the result is None.
+        """
+        cured = again(places[:1])
+        if cured[places[0]].failure:
+            return {}
+        for first in range(1, len(places), BATCH):
+            self._pool.renew()
+            cured |= again(places[first : first + BATCH])
+            if any(result.failure for result in cured.values()):
+                return None
+        return cured
+
+    def _patience(self, failures: list[Failure], hits_most: bool, scored: bool) -> float:
+        new = [failure for failure in failures if (_kind(failure), hits_most) not in self._lasting]
         if any(failure.is_outage for failure in (failures if scored else new)):
             return self._outage_seconds
-        if self._has_worked and 2 * len(new) > total:  # whatever its error, what worked before is down
+        if self._has_worked and hits_most and new:  # whatever its error, what worked before is down
             return self._outage_seconds
         return min(BRIEF_SECONDS, self._outage_seconds) if scored and new else 0.0
 
@@ -80,18 +122,16 @@ class Retries:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             if self.abandoned or requested_stop():
-                raise UsageError("The run was stopped while it waited for its environment.")
+                raise UsageError("The run was stopped while it waited for an outage to pass.")
             time.sleep(0.05)
 
 
-def _worth_a_retry(failures: dict[int, Failure], cured: set[str], probes: int) -> list[int]:
-    """What an action caused would only happen again. So a few of each such kind go first, and the rest if they pass."""
-    places, probed = [], Counter[str]()
+def _suspects_by_kind(failures: dict[int, Failure]) -> list[list[int]]:
+    kinds = defaultdict(list)
     for place, failure in failures.items():
-        probed[kind := _kind(failure)] += 1
-        if not failure.may_be_the_policys or kind in cured or probed[kind] <= probes:
-            places.append(place)
-    return places
+        if failure.may_be_the_policys:
+            kinds[_kind(failure)].append(place)
+    return list(kinds.values())
 
 
 def _kind(failure: Failure) -> str:

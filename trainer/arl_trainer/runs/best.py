@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from arl_trainer.config.schema import KEYS, Config
 from arl_trainer.formats import FORMAT_VERSION, FREE_KEYS
 from arl_trainer.redaction import redacted
+from arl_trainer.runs.diagnosis import SIGMAS
 from arl_trainer.tasks import VALIDATION_EPISODES
 
 STAMP = "best.json"
@@ -57,14 +58,24 @@ class Validation(BaseModel):
         return (self.success or 0, self.mean_return) > (other.success or 0, other.mean_return)
 
     def is_far_below(self, best: "Validation") -> bool:
-        """By more than chance, in success or else in return, or by much of its valid turns."""
+        """By more than chance, or by much of its valid turns."""
+        gap, error = self._gap_to(best)
+        lost_the_format = (self.valid or 0) < VALID_FALL * (best.valid or 0)
+        return gap > STANDARD_ERRORS * error or (lost_the_format and not self.beats(best))
+
+    def has_halved(self, best: "Validation") -> bool:
+        """So surely that it needs no second sign."""
+        gap, error = self._gap_to(best)
+        return gap > max(SIGMAS * error, abs(best.mean_return if best.success is None else best.success) / 2)
+
+    def _gap_to(self, best: "Validation") -> tuple[float, float]:
+        """In success, or else in return, and its standard error."""
         if best.success is None:
             gap, variance = best.mean_return - self.mean_return, best.return_std**2 + self.return_std**2
         else:
             middle = (best.success + (self.success or 0)) / 2
             gap, variance = best.success - (self.success or 0), 2 * middle * (1 - middle)
-        lost_the_format = (self.valid or 0) < VALID_FALL * (best.valid or 0)
-        return gap > STANDARD_ERRORS * math.sqrt(variance / self.episodes) or (lost_the_format and not self.beats(best))
+        return gap, math.sqrt(variance / self.episodes)
 
 
 def _settings_digest(config: Config) -> str:

@@ -20,12 +20,13 @@ from arl_trainer.config.schema import KEYS, Config
 from arl_trainer.config.stored import CONFIG_FILE, SECRETS_FILE, secrets_as_json
 from arl_trainer.errors import UsageError
 from arl_trainer.formats import FREE_KEYS, Finding
-from arl_trainer.redaction import redacted, scrubbed
+from arl_trainer.redaction import mapped, redacted, scrubbed
 from arl_trainer.runs import files
 from arl_trainer.runs.checkpoints import Checkpoints
 
 Record = TypeVar("Record")
 
+FIXED_KEYS = [key for key in KEYS if not key.startswith(FREE_KEYS)]
 MODEL_STAMP = "final.json"
 _OWN_NAMES = ("metrics.jsonl", "episodes", "checkpoints", "model", "best", "cloned", "guard.jsonl")
 _FINDING = TypeAdapter(Finding)
@@ -36,6 +37,7 @@ class RunFolder:
         self.path = path
         self.model, self.best = path / "model", path / "best"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.cloning = Checkpoints(path / "cloning")  # by cloning step, and only while that is unfinished
         self._config, self._metrics = path / CONFIG_FILE, path / "metrics.jsonl"
         self._findings, self._episodes = path / "guard.jsonl", path / "episodes"
 
@@ -60,8 +62,7 @@ class RunFolder:
         stored = self.stored_config()
         if stored is None:
             return
-        fixed = [key for key in KEYS if not key.startswith(FREE_KEYS)]
-        if changes := differences(stored, config, fixed):
+        if changes := differences(stored, config, FIXED_KEYS):
             opening = f"{self.path} holds a run with other settings:"
             raise UsageError(
                 "\n  ".join([opening, *changes]) + "\nRestore them to resume it, or pass another --run.dir."
@@ -82,7 +83,7 @@ class RunFolder:
         """Make the folder and hold it against a second job. The system releases the lock if this process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._locked(fcntl.LOCK_EX):
-            for folder in (self.path, self._episodes, self.checkpoints.folder):
+            for folder in (self.path, self._episodes, self.checkpoints.folder, self.cloning.folder):
                 files.tidy(folder)
             if secrets := secrets_as_json(config.model_dump(mode="json")):
                 files.write(self.path / SECRETS_FILE, secrets, private=True)
@@ -119,8 +120,9 @@ class RunFolder:
         files.write(self._metrics, "".join(map(_metrics_line, history)))
 
     def write_episodes(self, kind: str, step: int, episodes: Iterable[dict[str, Any]]) -> None:
-        lines = "".join(json.dumps(episode, ensure_ascii=False) + "\n" for episode in episodes)
-        files.write(self._episodes / f"{kind}_{step:06}.jsonl", scrubbed(lines))
+        shown = (mapped(one, lambda _, value: scrubbed(value) if isinstance(value, str) else value) for one in episodes)
+        lines = "".join(json.dumps(episode, ensure_ascii=False) + "\n" for episode in shown)
+        files.write(self._episodes / f"{kind}_{step:06}.jsonl", lines)
 
     def repair_logs(self) -> list[str]:
         """Take out the lines that cannot be read, and say so. The files as they were are set aside."""

@@ -19,7 +19,8 @@ from arl_trainer.ranks import Ranks
 from arl_trainer.redaction import redacted
 from arl_trainer.runs import best, files, guard
 from arl_trainer.runs.best import Validation
-from arl_trainer.runs.folder import MODEL_STAMP, RunFolder
+from arl_trainer.runs.checkpoints import Checkpoints
+from arl_trainer.runs.folder import FIXED_KEYS, MODEL_STAMP, RunFolder, differences
 from arl_trainer.runs.journal import Journal, Sink
 from arl_trainer.runs.progress import Log, Silence, progress_view
 from arl_trainer.runs.resuming import changes_since, last_line, load_newest
@@ -114,6 +115,34 @@ class Run(Journal):
         self._findings.pop()  # it is judged again, since guard.action may be another now
         return self.safeguard(step, trained)
 
+    def restore_cloning(self, trained: Trained) -> int:
+        """How many cloning steps a stopped run had taken. Settings may change before RL, and then it starts again."""
+        cloning = self._folder.cloning
+
+        def usable() -> list[int]:
+            step = cloning.newest()
+            if step is not None and differences(cloning.config(step), self.config, FIXED_KEYS):
+                self._log.say(
+                    f"Cloning starts again, as settings have changed. See {self._folder.set_aside(cloning.folder)}"
+                )
+            return cloning.steps()
+
+        step, _ = load_newest(cloning, self._ranks.agreed(usable), trained.load, self._ranks)
+        if step is not None:
+            self._log.say(f"Resuming after cloning step {step}.")
+        return step or 0
+
+    def stop_cloning(self, step: int, trained: Trained, halt: Halt | None = None) -> None:
+        """If there is a halt or a signal, save the cloning so far and raise."""
+        stop = self._signal_stop(f"cloning step {step}")
+        if stop is None and halt is None:
+            return
+        self._folder.cloning.folder.mkdir(exist_ok=True)
+        self._save(step, trained, self._folder.cloning)
+        if self._ranks.is_first:
+            self._folder.cloning.prune(1, None)
+        raise stop or UsageError(f"{halt}\nSaved cloning step {step}. The same command resumes.")
+
     def evaluates(self, step: int) -> bool:
         return step == 0 or self.is_due(step, self.config.eval.every)
 
@@ -135,8 +164,8 @@ class Run(Journal):
                 raise
             if self._ranks.agreed(lambda: not self._history or self._history[-1]["step"] < step):
                 self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
-            self._save(step, trained)
-            if stop := self._signal_stop(step):
+            self._save(step, trained, self._folder.checkpoints)
+            if stop := self._signal_stop(f"step {step}"):
                 raise stop from None
             raise UsageError(f"{halt}\nSaved step {step}. The same command resumes.") from None
 
@@ -154,11 +183,11 @@ class Run(Journal):
             if finding.to_step is not None:
                 return self._roll_back(finding, trained)
             self._set_findings([*self._findings, finding])
-        signalled = self._signal_stop(step)
+        signalled = self._signal_stop(f"step {step}")
         stop = self._guard_stop(step, finding) or (signalled if step < config.run.steps else None)
         due = self.is_due(step, config.checkpoint.every) or (step == 0 and config.guard.action == "rollback")
         if due or stop:
-            self._save(step, trained)
+            self._save(step, trained, self._folder.checkpoints)
         self._prune()
         if stop:
             raise stop
@@ -177,7 +206,7 @@ class Run(Journal):
     def finish(self, trained: Trained) -> None:
         folder, flagged = self._folder, any(one.is_collapse and one.to_step is None for one in self._findings)
         fall = self._ranks.agreed(self._fall)
-        if flagged and fall:
+        if fall and (flagged or fall[0].has_halved(fall[1])):
             last, top = fall
             raise Stopped(
                 f"The run collapsed. On the validation tasks, its last policy has {last}, and that of step {top.step} "
@@ -224,9 +253,9 @@ class Run(Journal):
         result, top = Validation.of(metrics, self.config), Validation.read(self._folder.best)
         return result is not None and top is not None and not result.is_far_below(top)
 
-    def _signal_stop(self, step: int) -> Stopped | None:
+    def _signal_stop(self, saved: str) -> Stopped | None:
         if signal := max(self._ranks.gather(requested_stop())):
-            return Stopped(f"Saved step {step}, and stopped on a signal. The same command resumes.", 128 + signal)
+            return Stopped(f"Saved {saved}, and stopped on a signal. The same command resumes.", 128 + signal)
         return None
 
     def _guard_stop(self, step: int, finding: Finding | None) -> Stopped | None:
@@ -279,8 +308,7 @@ class Run(Journal):
         if self._ranks.is_first:
             self._folder.write_findings(findings)
 
-    def _save(self, step: int, trained: Trained) -> None:
-        checkpoints = self._folder.checkpoints
+    def _save(self, step: int, trained: Trained, checkpoints: Checkpoints) -> None:
         if step in self._ranks.agreed(checkpoints.steps):
             return
         self._log.phase("save")
@@ -288,6 +316,9 @@ class Run(Journal):
             trained.save(folder)
             self._ranks.barrier()
             checkpoints.commit(step, self.config, self._inputs, self._ranks)
+        cloning = self._folder.cloning
+        if self._ranks.is_first and checkpoints is not cloning and cloning.folder.exists():
+            files.remove(cloning.folder)
 
     @contextmanager
     def _staged(self, folder: Path) -> Iterator[Path]:

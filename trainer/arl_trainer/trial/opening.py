@@ -53,6 +53,6 @@ def _megatron_can_run() -> bool:
 
 
 def _check_first_task(player: Player, config: Config) -> None:
-    (game,) = player.retries.run(player.look, evaluation_tasks(config, player.pool)[:1])
+    (game,) = player.look_with_retries(evaluation_tasks(config, player.pool)[:1])
     if game.failure:
         raise UsageError(f"The environment fails on task {game.assignment.task}:\n{game.failure.message}")

@@ -119,7 +119,9 @@ class LossPlan:
         """With `rows`, which rise, only those tokens count. `bounds` and `tokens` then leave the others out."""
         self._call = call
         self._rows = None if rows is None else rows.to(call.advantages.device)
-        self.terms = Terms(call.objective, call.aggregation, call.kl_estimator, *call.numbers.tolist())
+        # The backends compute in float32, where a bound that is too large to hold is no bound.
+        numbers = call.numbers.masked_fill(call.numbers > torch.finfo(torch.float32).max, math.inf)
+        self.terms = Terms(call.objective, call.aggregation, call.kl_estimator, *numbers.tolist())
         self.bounds = call.cu_seqlens.to("cpu", torch.int64).contiguous()
         tokens = len(call.advantages)
         if self.bounds[0] != 0 or self.bounds[-1] != tokens or (self.bounds.diff() < 0).any():

@@ -23,6 +23,18 @@ from tests.support.reference import assert_gradients_match, exact_logprobs, exac
 OBJECTIVES = get_args(Objective)
 
 
+@pytest.mark.parametrize("name", ["clip_high", "dual_clip", "tis_cap"])
+def test_a_bound_past_float32_is_no_bound(target, name):
+    new, old, advantages = torch.randn(3, 6, device=target.device, generator=torch.Generator(target.device))
+    bounds = torch.tensor([0, 2, 6], dtype=torch.int32, device=target.device)
+
+    def loss(bound):
+        config = LossConfig(**{name: bound})
+        return policy_loss(new, old, advantages, bounds, config, rollout_logprobs=new, backend=target.backend)[0]
+
+    assert_close(loss(1e308), loss(1e30))
+
+
 @pytest.mark.parametrize("aggregation", get_args(Aggregation))
 def test_an_ignored_row_counts_for_nothing(target, aggregation):
     hidden, weight, labels = head_inputs(12, 16, 70, device=target.device)

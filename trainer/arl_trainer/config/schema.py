@@ -25,6 +25,8 @@ from arl_trainer.config.section import (
 CLONING_STEPS = 20
 MOST_EPISODES = 1_000_000  # that are held at one time
 
+HIGHEST_TEMPERATURE = 1e6
+
 
 class RunConfig(Section):
     dir: str = ""
@@ -149,7 +151,7 @@ class RolloutConfig(Section):
     """The limit of one reply."""
     max_context: Count | None = None
     """The limit of a prompt and its reply. By default the model's own, as far as the KV cache and the servers allow."""
-    temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE)] = 1.0
+    temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE, le=HIGHEST_TEMPERATURE)] = 1.0
     """For sampling, and for every log-prob in the loss."""
     context: Literal["window", "history"] = "window"
     """window builds a new prompt for each turn; history appends to one chat."""
@@ -310,7 +312,7 @@ class EvalConfig(Section):
     """A table that overrides env.options, to test on other tasks than training has."""
     max_turns: Count | None = None
     """Replaces env.max_turns."""
-    temperature: NonNegative = 0.6
+    temperature: Annotated[float, Field(ge=0, le=HIGHEST_TEMPERATURE)] = 0.6
     """0 takes the likeliest token."""
 
     @model_validator(mode="after")

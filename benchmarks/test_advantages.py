@@ -11,7 +11,7 @@ from arl_trainer.algorithms.filters import dynamic_filter, farthest_point, varia
 from arl_trainer.algorithms.scoring import score
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, TOKEN_ESTIMATORS
 from arl_trainer.config.files import config_from
-from arl_trainer.records import Episode, Group, Passes, Scores, trained_turns
+from arl_trainer.core.records import Episode, Group, Passes, Scores, trained_turns
 from benchmarks.report import target
 from tests.support.runs import turn
 

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:1] = [str(ROOT / folder) for folder in (".", "envs", "trainer")]
 
 from arl_trainer.config.files import load_config  # noqa: E402
-from arl_trainer.errors import UsageError  # noqa: E402
+from arl_trainer.core.errors import UsageError  # noqa: E402
 from tests.support import megatron_on_cpu, vllm_on_cpu  # noqa: E402
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from typing import Literal, get_args, get_origin
 from arl_envs import registry
 from arl_trainer import cli
 from arl_trainer.algorithms import plugins
-from arl_trainer.algorithms.presets import PRESETS
 from arl_trainer.config import algorithm, schema
 from arl_trainer.config.files import recipes
+from arl_trainer.config.presets import PRESETS
 
 ADAPTERS = [f"arl_kernels.adapters.{name}" for name in ("hf", "megatron", "trl")]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from arl_trainer.launch.smoke import PeakMemory
 from arl_trainer.runs.folder import RunFolder
-from arl_trainer.smoke import PeakMemory
 from benchmarks.gpu_check.stages import ON_GPU
 from tests.support.processes import launcher
 from tests.support.tiny import save_tiny_model

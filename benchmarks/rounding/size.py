@@ -8,11 +8,11 @@ import sys
 from dataclasses import replace
 from itertools import product
 
-from arl_trainer import launch
 from arl_trainer.config.files import load_config
+from arl_trainer.core.records import Needs
+from arl_trainer.launch import job
 from arl_trainer.learner.packing import pack
-from arl_trainer.parts import build_learner, open_engine
-from arl_trainer.records import Needs
+from arl_trainer.training.parts import build_learner, open_engine
 from tests.support.runs import turn
 from tests.trainer.engine_contract import generate, request
 from tests.trainer.learner_contract import nudge
@@ -25,7 +25,7 @@ NUDGE = 1e-6
 
 def checked(dtype):
     flags = ["--model.dtype", dtype, "--algorithm.kl_coef=0", *sys.argv[1:]]
-    return launch.checked(load_config("quickstart", flags))
+    return job.checked(load_config("quickstart", flags))
 
 
 def sample_turns(config, pretrained, ranks):

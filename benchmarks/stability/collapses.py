@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.engines.builtin import BuiltinEngine
 from benchmarks.stability.methods import method, train_quietly
 from benchmarks.stability.start import starting_policy
 

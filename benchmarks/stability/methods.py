@@ -3,8 +3,8 @@
 import contextlib
 
 from arl_trainer.config.files import load_config
-from arl_trainer.errors import COLLAPSED, Stopped
-from arl_trainer.launch import train
+from arl_trainer.core.errors import COLLAPSED, Stopped
+from arl_trainer.launch.job import train
 from benchmarks.stability.start import CONFIG
 
 ARLARENA = {

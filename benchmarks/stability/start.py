@@ -6,7 +6,7 @@ from pathlib import Path
 
 import arl_envs
 from arl_trainer.config.files import load_config
-from arl_trainer.launch import train
+from arl_trainer.launch.job import train
 from tests.support.tiny import save_tiny_model
 
 CONFIG = str(Path(__file__).with_name("study.toml"))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from arl_envs.game import TextGame
 from arl_trainer import cli
+from arl_trainer.engines import builtin
 from arl_trainer.learner.packing import Layout, pack
-from arl_trainer.rollout.engines import builtin
 from arl_trainer.runs.run import Run
 from benchmarks.meters import peak_above
 from benchmarks.whole_step.work import GROUP, LR, REPLY_TOKENS, SYSTEM, Meter, Script, Work

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from arl_trainer import preflight
 from arl_trainer.cli import main
 from arl_trainer.config.files import load_config
-from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import Ranks
-from arl_trainer.records import Turn
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.records import Turn
+from arl_trainer.launch import preflight
+from arl_trainer.models.pretrained import Pretrained
 
 TIMINGS = ("time/", "tokens_per_second", "mfu")
 SMALL = {

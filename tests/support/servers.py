@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from arl_trainer.cli import main
-from arl_trainer.rollout.engines.client import SERVE_FLAGS
+from arl_trainer.engines.client import SERVE_FLAGS
 from tests.support.cases import ROOT
 from tests.support.processes import environment, free_port, wait_until
 
@@ -46,7 +46,7 @@ def vllm_server(model, *flags, launcher=(), **variables):
 @contextmanager
 def arl_serve(*arguments, log):
     """The command itself. Without a GPU, it starts tests/cpu_serve.py in the place of `vllm serve`."""
-    code = "import sys; from arl_trainer import cli, serving; "
+    code = "import sys; from arl_trainer import cli; from arl_trainer.launch import serving; "
     if not torch.cuda.is_available():
         code += f"serving.VLLM[1:] = [{str(ROOT / 'tests' / 'cpu_serve.py')!r}]; "
     small = ["--kv-cache-memory-bytes", "400000000", "--gpu-memory-utilization", "0.2"]

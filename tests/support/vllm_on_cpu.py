@@ -161,7 +161,7 @@ def replace_nccl(set_attribute=setattr):
 
 def install():
     os.environ |= VARIABLES
-    import arl_trainer.rollout.engines.vllm  # noqa: F401, I001  (it sets variables that vLLM reads on import)
+    import arl_trainer.engines.vllm  # noqa: F401, I001  (it sets variables that vLLM reads on import)
     from vllm import LLM
     from vllm.v1.worker.cpu_worker import CPUWorker
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from arl_trainer.parts import open_engine
-from arl_trainer.ranks import Ranks
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.training.parts import open_engine
 from tests.support import vllm_on_cpu
 from tests.support.runs import resolved
 from tests.trainer.engine_contract import HALF_LORA, check_adapters

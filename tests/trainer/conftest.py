@@ -1,6 +1,6 @@
 import pytest
 
-from arl_trainer.ranks import Ranks
+from arl_trainer.core.ranks import Ranks
 from tests.support.runs import train
 from tests.support.tiny import THINKING, save_tiny_model
 

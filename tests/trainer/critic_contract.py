@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from arl_kernels import LossConfig
+from arl_trainer.core.records import Needs, Samples
 from arl_trainer.learner.packing import pack
-from arl_trainer.records import Needs, Samples
 
 LR, LOSS = 2e-2, LossConfig(aggregation="seq-mean-token-mean")
 VALUES = Needs(old_policy=False, reference=False, values=True)

@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.adapter import Adapter
-from arl_trainer.ranks import Ranks
-from arl_trainer.rollout.engines.base import Request
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.base import Request
+from arl_trainer.models.adapter import Adapter
 from tests.support import vllm_on_cpu
 from tests.support.reference import plain_logprobs
 from tests.support.runs import resolved
@@ -112,7 +112,7 @@ def check_adapters(engine, folder):
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         vllm_on_cpu.install()
-    from arl_trainer.rollout.engines.vllm import VllmEngine
+    from arl_trainer.engines.vllm import VllmEngine
 
     ranks = Ranks.from_environment()
     with ranks.connected():

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
+from arl_trainer.core.records import Samples
 from arl_trainer.learner import loss_scale
 from arl_trainer.learner.packing import pack
-from arl_trainer.records import Samples
 from tests.support.reference import relative_error
 from tests.trainer import learner_contract as contract
 

@@ -7,19 +7,19 @@ import json
 import sys
 from pathlib import Path
 
-from arl_trainer import launch
 from arl_trainer.config.files import load_config
-from arl_trainer.loop import run_training
-from arl_trainer.parts import assembled, open_engine, open_player
+from arl_trainer.launch import job
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
+from arl_trainer.training.loop import run_training
+from arl_trainer.training.parts import assembled, open_engine, open_player
 from tests.support import megatron_on_cpu, vllm_on_cpu
 from tests.trainer.learner_contract import release
 
 if __name__ == "__main__":
     megatron_on_cpu.install()
     vllm_on_cpu.install()
-    runs = [launch.checked(load_config("quickstart", json.loads(flags))) for flags in sys.argv[1:]]
+    runs = [job.checked(load_config("quickstart", json.loads(flags))) for flags in sys.argv[1:]]
     with runs[0][2].connected(), open_engine(*runs[0]) as engine, open_player(*runs[0]) as player:
         for config, pretrained, ranks in runs:
             folder = RunFolder(Path(config.run.dir))

@@ -21,10 +21,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from arl_kernels import LossConfig
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.records import Needs, Samples
 from arl_trainer.learner.packing import pack
-from arl_trainer.parts import build_learner
-from arl_trainer.ranks import Ranks
-from arl_trainer.records import Needs, Samples
+from arl_trainer.training.parts import build_learner
 from tests.support import megatron_on_cpu
 from tests.support.reference import exact_loss, plain_logprobs, relative_error
 from tests.support.runs import resolved, turn

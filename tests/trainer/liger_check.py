@@ -8,8 +8,8 @@ from liger_kernel.ops import rms_norm
 from torch.testing import assert_close
 from triton.runtime import interpreter
 
-from arl_trainer import self_test
-from arl_trainer.ranks import Ranks
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.launch import self_test
 from tests.support.runs import resolved
 from tests.trainer.learner_contract import learner_for, make_turns, update
 

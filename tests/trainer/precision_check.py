@@ -8,8 +8,8 @@ import sys
 
 import torch
 
+from arl_trainer.core.records import Samples
 from arl_trainer.learner.packing import pack
-from arl_trainer.records import Samples
 from tests.trainer import learner_contract as contract
 
 

@@ -14,15 +14,16 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer import launch, loop, preflight, self_test
 from arl_trainer.config.files import load_config
-from arl_trainer.parts import assembled
-from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import Ranks
-from arl_trainer.records import Collected, Episode, Group
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.records import Collected, Episode, Group
+from arl_trainer.launch import job, preflight, self_test
+from arl_trainer.launch.sizing import OVERHEAD_BYTES, estimate_memory
+from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
-from arl_trainer.sizing import OVERHEAD_BYTES, estimate_memory
+from arl_trainer.training import loop
+from arl_trainer.training.parts import assembled
 from tests.support.fake_gpu import device, transformer_engine
 from tests.support.fake_gpu.operators import require_cuda
 from tests.support.hardware import HARDWARE, shape_of
@@ -127,7 +128,7 @@ if __name__ == "__main__":
     patch.object(preflight, "check_engine").start()
     os.environ |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(min(count, 8))}
     patch.object(Ranks, "_meet").start()
-    settings, _, world = launch.checked(settings)
+    settings, _, world = job.checked(settings)
     for comparison in self_test.comparisons(settings, model, world.device):
         comparison.error()  # its value means nothing here
     self_tested = set(launched)

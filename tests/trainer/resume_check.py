@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 from tests.support.tiny import save_tiny_model
 from tests.trainer.learner_contract import learner_for, make_turns, megatron_ready_ranks, update
 

@@ -5,8 +5,8 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.ranks import Ranks
-from arl_trainer.rollout.engines.vllm import VllmEngine
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.vllm import VllmEngine
 from tests.support.runs import resolved
 from tests.trainer.engine_contract import check_logprobs, mixed_requests
 

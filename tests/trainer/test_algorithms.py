@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from arl_trainer.algorithms.filters import dynamic_filter, farthest_point, spread, variance_filter
 from arl_trainer.algorithms.outcomes import Outcomes, discounted
 from arl_trainer.algorithms.penalties import penalty
-from arl_trainer.algorithms.presets import PRESETS
 from arl_trainer.algorithms.scoring import idle_turns, needs_of, score
 from arl_trainer.algorithms.token_advantages import token_advantages
 from arl_trainer.algorithms.turn_advantages import BY_TURN
 from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.config.files import config_from
-from arl_trainer.records import Episode, Group, Needs, Passes, Scores
+from arl_trainer.config.presets import PRESETS
+from arl_trainer.core.records import Episode, Group, Needs, Passes, Scores
 from tests.support.cases import cases
 from tests.support.runs import turn
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from arl_trainer.cli import main
-from arl_trainer.trial import inspection
+from arl_trainer.evaluation import inspection
 
 SOUND = """\
 import os, random, time

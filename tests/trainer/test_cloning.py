@@ -5,11 +5,11 @@ import json
 import pytest
 from torch.testing import assert_close
 
-from arl_trainer import cloning
-from arl_trainer.collect import Collector
-from arl_trainer.parts import open_player
-from arl_trainer.rollout.demonstration_files import read_demonstrations
-from arl_trainer.tasks import training_tasks
+from arl_trainer.collect.collector import Collector
+from arl_trainer.collect.demonstration_files import read_demonstrations
+from arl_trainer.collect.tasks import training_tasks
+from arl_trainer.training import sft as cloning
+from arl_trainer.training.parts import open_player
 from tests.support.runs import final_weights, metrics, resolved, train
 from tests.trainer.test_methods import refusal
 

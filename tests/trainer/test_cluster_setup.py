@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from arl_trainer import card, launch, preflight, smoke, variables
 from arl_trainer.config.files import load_config
-from arl_trainer.errors import UsageError
-from arl_trainer.ranks import Ranks
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.launch import card, job, preflight, smoke, variables
 from tests.support.processes import free_port
 from tests.support.runs import flags, metrics, resolved, train
 
@@ -40,7 +40,7 @@ def test_the_ranks_wait_for_the_longest_episode(tiny_model, monkeypatch):
     smaller = ["--model.name", str(tiny_model), "--model.template_kwargs", "{}", "--rollout.max_context", "4096"]
     monkeypatch.setattr(preflight, "check", lambda config, _: (config, None))
     for more in ([], ["--run.timeout_minutes", "7"]):
-        *_, ranks = launch.checked(load_config("swegym_grpo", [*smaller, *more]))
+        *_, ranks = job.checked(load_config("swegym_grpo", [*smaller, *more]))
         with ranks.connected():
             pass
     assert timeouts == [timedelta(hours=1, minutes=2 * 41 * 15 + 2), timedelta(minutes=7)]
@@ -74,7 +74,7 @@ def test_compile_caches_go_to_a_private_local_folder(environ, tiny_model, tmp_pa
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     environ["VLLM_CACHE_ROOT"] = "/mine"
-    launch.checked(load_config("quickstart", flags(tiny_model)))
+    job.checked(load_config("quickstart", flags(tiny_model)))
     (folder,) = tmp_path.glob("arl-*")
     assert Path(environ["TRITON_CACHE_DIR"]).parent == folder
     assert triton.knobs.cache.knob_descriptors["dir"].key in variables.COMPILE_CACHES

@@ -72,7 +72,7 @@ def test_a_lone_surrogate_in_an_error_costs_one_episode(tiny_model, tmp_path, mo
 
 @pytest.mark.parametrize("value", [10**30, "9" * 5000, "caf\udce9", "a\0"], ids=["huge", "endless", "odd byte", "NUL"])
 def test_every_key_takes_an_odd_value_or_refuses_it(monkeypatch, capsys, value):
-    monkeypatch.setattr("arl_trainer.launch.train", lambda config: None)
+    monkeypatch.setattr("arl_trainer.launch.job.train", lambda config: None)
     for key in KEYS:
         try:
             main(["train", "quickstart", f"--{key}={value}"])
@@ -102,7 +102,7 @@ def test_a_read_only_disk_is_named(tiny_model, tmp_path, monkeypatch, capsys):
     def refuse(path, *_, **__):
         raise OSError(errno.EROFS, "Read-only file system", str(path))
 
-    monkeypatch.setattr("arl_trainer.runs.files.write", refuse)
+    monkeypatch.setattr("arl_trainer.core.files.write", refuse)
     with pytest.raises(SystemExit, match="2"):
         train_quiz(tiny_model, tmp_path)
     assert "Mount it for writing" in capsys.readouterr().err

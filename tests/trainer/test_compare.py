@@ -10,7 +10,7 @@ from scipy.stats import ttest_ind
 from arl_trainer.cli import main
 from arl_trainer.config.files import load_config, to_toml
 from arl_trainer.config.schema import KEYS
-from arl_trainer.formats import NEUTRAL_KEYS
+from arl_trainer.core.formats import NEUTRAL_KEYS
 from arl_trainer.reports import plots
 from arl_trainer.reports.groups import differing_keys, group_runs
 from arl_trainer.reports.intervals import welch_interval

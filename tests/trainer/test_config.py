@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from arl_trainer import preflight
 from arl_trainer.cli import main
 from arl_trainer.config.files import config_from, load_config, recipes, to_toml
 from arl_trainer.config.schema import KEYS
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.launch import preflight
 from tests.support.processes import torchrun
 from tests.support.runs import flags
 from tests.support.tiny import LLAMA3_ROPE, save_tiny_model
@@ -81,7 +81,7 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
 
 def refusal(capsys, monkeypatch, folder, arguments):
     """The command must fail with a short message before any model loads or the run folder is made."""
-    monkeypatch.setattr("arl_trainer.launch.open_engine", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr("arl_trainer.launch.job.open_engine", lambda *_: pytest.fail("a model was loaded"))
     capsys.readouterr()
     with pytest.raises(SystemExit) as exit_info:
         main(["train", *arguments])

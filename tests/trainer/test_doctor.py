@@ -9,9 +9,9 @@ import pytest
 
 from arl_trainer.cli import main
 from arl_trainer.commands import doctor
+from arl_trainer.engines.builtin import BuiltinEngine
 from arl_trainer.learner.learner import Learner
-from arl_trainer.parts import Parts
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.training.parts import Parts
 from tests.support.cases import ROOT
 from tests.support.runs import flags
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.ranks import Ranks
-from arl_trainer.rollout.engines import builtin, prefix_cache
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines import builtin, prefix_cache
 from tests.support.processes import python
 from tests.support.reference import relative_error
 from tests.support.runs import train

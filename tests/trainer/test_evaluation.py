@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from scipy.stats import binomtest, ttest_1samp
 from torch.testing import assert_close
 
-from arl_trainer import parts
 from arl_trainer.cli import main
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
-from arl_trainer.trial.statistics import pass_at, success_interval
+from arl_trainer.engines.builtin import BuiltinEngine
+from arl_trainer.evaluation.statistics import pass_at, success_interval
+from arl_trainer.training import parts
 from tests.support.processes import python, torchrun
 from tests.support.runs import episodes, final_weights, flags, metrics, train
 
@@ -195,7 +195,7 @@ from safetensors.torch import save_file
 from tests.support import megatron_on_cpu
 megatron_on_cpu.install()
 from arl_trainer.cli import main
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.engines.builtin import BuiltinEngine
 
 def keep(_, weights, version):
     save_file({name: tensor.clone() for name, tensor in weights}, sys.argv[2])

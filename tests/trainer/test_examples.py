@@ -9,7 +9,7 @@ import pytest
 import arl_trainer
 from arl_envs import run_python
 from arl_trainer.cli import main
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.engines.builtin import BuiltinEngine
 from tests.support.runs import episodes, metrics
 from tests.support.tiny import save_tiny_model
 from tests.trainer.test_tools import template

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.parts import open_engine
+from arl_trainer.training.parts import open_engine
 from tests.support.processes import python
 from tests.support.runs import resolved
 from tests.support.servers import vllm_server
@@ -86,7 +86,7 @@ def test_a_sleeping_vllm_frees_the_gpu(model):
 
 @pytest.mark.gpu(count=2)  # NCCL refuses two ranks on one GPU
 def test_weights_reach_a_server_through_nccl(model, ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr("arl_trainer.rollout.engines.nccl.CHUNK_BYTES", 300_000)
+    monkeypatch.setattr("arl_trainer.engines.nccl.CHUNK_BYTES", 300_000)
     policy = AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
     second = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
     with vllm_server(model, "--weight-transfer-config", '{"backend": "nccl"}', CUDA_VISIBLE_DEVICES=second) as url:

@@ -8,10 +8,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from arl_trainer import weight_files
 from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import pack
-from arl_trainer.pretrained import Pretrained
+from arl_trainer.models import weight_files
+from arl_trainer.models.pretrained import Pretrained
 from tests.support.processes import python, torchrun
 from tests.support.reference import plain_logprobs
 from tests.support.tiny import FAMILIES, LLAMA3_ROPE, save_tiny_model

@@ -3,9 +3,9 @@
 import pytest
 from torch.testing import assert_close
 
-from arl_trainer import loop
-from arl_trainer.algorithms.presets import PRESETS
 from arl_trainer.cli import main
+from arl_trainer.config.presets import PRESETS
+from arl_trainer.training import loop
 from tests.support.runs import assert_same_run, episodes, final_weights, flags, metrics, train
 
 SHORT_STRATEGIES = {"algorithm__strategies": 2, "algorithm__candidates": 2, "algorithm__strategy_tokens": 2}

@@ -13,9 +13,9 @@ import httpx
 import pytest
 from aiohttp import web
 
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.outages import is_outage
-from arl_trainer.rollout.engines.client import Client
+from arl_trainer.core.errors import UsageError
+from arl_trainer.engines.client import Client
+from arl_trainer.env_pool.outages import is_outage
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
 from tests.support.environments import Quiz, train_quiz
@@ -28,7 +28,7 @@ SETTINGS = {"run__steps": 4, "eval__every": 2, "learner__lr": 1e-4}
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr("arl_trainer.rollout.retries.FIRST_PAUSE", 0.02)
-    monkeypatch.setattr("arl_trainer.rollout.engines.client.RETRY_SECONDS", 0.02)
+    monkeypatch.setattr("arl_trainer.engines.client.RETRY_SECONDS", 0.02)
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from arl_kernels import LossConfig
-from arl_trainer import precision
 from arl_trainer.config.files import load_config, recipes
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.records import Needs
+from arl_trainer.launch import precision
 from arl_trainer.learner import loss_scale
 from arl_trainer.learner.loss_scale import LossScale
 from arl_trainer.learner.packing import pack
-from arl_trainer.records import Needs
 from tests.support.hardware import shape_of
 from tests.support.processes import torchrun
 from tests.support.reference import relative_error

@@ -9,11 +9,11 @@ import pytest
 
 from arl_envs import make
 from arl_envs.registry import find
+from arl_trainer.collect.demonstrations import demonstrate
 from arl_trainer.config.files import load_config, recipes
-from arl_trainer.hosting.calls import EnvSpec
-from arl_trainer.hosting.pool import Limits, Pool
+from arl_trainer.env_pool.calls import EnvSpec
+from arl_trainer.env_pool.pool import Limits, Pool
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.demonstrations import demonstrate
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.prompts import user_message

@@ -7,13 +7,13 @@ import gymnasium
 import pytest
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.parts import open_player
-from arl_trainer.ranks import Ranks
+from arl_trainer.collect.demonstrations import demonstrate
+from arl_trainer.collect.tasks import training_tasks
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.base import Completion
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.demonstrations import demonstrate
-from arl_trainer.rollout.engines.base import Completion
 from arl_trainer.rollout.replies import parse_reply
-from arl_trainer.tasks import training_tasks
+from arl_trainer.training.parts import open_player
 from tests.support.runs import resolved, turn
 from tests.support.tiny import CHATML, THINKING, tiny_tokenizer
 

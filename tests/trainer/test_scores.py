@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from arl_trainer.cli import main
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
+from arl_trainer.engines.builtin import BuiltinEngine
 from tests.support.environments import Corridor, Quiz, train_quiz
 from tests.support.runs import episodes, metrics
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from arl_trainer.cli import main
-from arl_trainer.redaction import redacted
+from arl_trainer.core.redaction import redacted
 from tests.support.environments import Quiz, train_quiz
 from tests.support.processes import free_port
 from tests.support.run_folders import write_run
@@ -16,7 +16,7 @@ KEY, NEW_KEY, PASSWORD = "made-up-key-1", "made-up-key-2", "made-up:p@ssword"
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr("arl_trainer.redaction._known", set())
+    monkeypatch.setattr("arl_trainer.core.redaction._known", set())
 
 
 @pytest.mark.parametrize(

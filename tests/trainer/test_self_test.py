@@ -5,10 +5,10 @@ import torch
 
 from arl_kernels import backends
 from arl_kernels.backends.gpu import TritonBackend
-from arl_trainer import self_test
-from arl_trainer.algorithms.presets import PRESETS
-from arl_trainer.errors import UsageError
-from arl_trainer.ranks import Ranks
+from arl_trainer.config.presets import PRESETS
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.launch import self_test
 from tests.support.runs import resolved, train
 from tests.support.tiny import FAMILIES, save_tiny_model
 
@@ -83,7 +83,7 @@ def test_a_failed_self_test_stops_the_run_before_a_model_loads(tiny_model, tmp_p
         raise UsageError("the kernel differs")
 
     monkeypatch.setattr(self_test, "check_kernels", refuse)
-    monkeypatch.setattr("arl_trainer.launch.open_engine", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr("arl_trainer.launch.job.open_engine", lambda *_: pytest.fail("a model was loaded"))
     with pytest.raises(SystemExit, match="2"):
         train(tiny_model, tmp_path / "run")
     assert "the kernel differs" in capsys.readouterr().err

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 import pytest
 import torch
 
-from arl_trainer import serving
 from arl_trainer.cli import main
 from arl_trainer.config.files import replace
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.launch import serving
 from tests.support.runs import resolved
 
 

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from arl_trainer.cli import main
-from arl_trainer.errors import UsageError
-from arl_trainer.parts import open_engine
-from arl_trainer.rollout.engines.servers import ServerEngine, check_servers
+from arl_trainer.core.errors import UsageError
+from arl_trainer.engines.servers import ServerEngine, check_servers
 from arl_trainer.runs.folder import RunFolder
+from arl_trainer.training.parts import open_engine
 from tests.support import vllm_on_cpu
 from tests.support.cases import ROOT
 from tests.support.processes import free_port, torchrun
@@ -57,7 +57,7 @@ def test_a_server_keeps_the_engine_contract(served, tiny_model, ranks, tmp_path)
 def test_an_nccl_transfer_reaches_the_server_past_a_proxy(served, tiny_model, ranks, tmp_path, monkeypatch):
     """Both ends are vLLM's own. Only the broadcast between them is a stand-in."""
     vllm_on_cpu.replace_nccl(monkeypatch.setattr)
-    monkeypatch.setattr("arl_trainer.rollout.engines.nccl.CHUNK_BYTES", 100_000)
+    monkeypatch.setattr("arl_trainer.engines.nccl.CHUNK_BYTES", 100_000)
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "")
     policy = AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)

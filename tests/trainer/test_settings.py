@@ -3,7 +3,7 @@
 import pytest
 
 from arl_trainer.config.schema import KEYS
-from arl_trainer.formats import FREE_KEYS
+from arl_trainer.core.formats import FREE_KEYS
 from tests.support.runs import final_weights, train
 
 BASE = {

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 from arl_trainer.runs import sinks
 from arl_trainer.runs.sinks import check_sinks, open_sinks
 

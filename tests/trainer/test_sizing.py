@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from arl_trainer import preflight
 from arl_trainer.config.files import load_config
+from arl_trainer.launch import preflight
+from arl_trainer.launch.sizing import estimate_memory
 from arl_trainer.learner import offload
-from arl_trainer.pretrained import Pretrained
-from arl_trainer.sizing import estimate_memory
+from arl_trainer.models.pretrained import Pretrained
 from tests.support.hardware import BILLIONS, GIB, H100, shape_of
 from tests.support.runs import resolved
 from tests.trainer.learner_contract import learner_for, make_turns, update

@@ -3,12 +3,12 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from arl_trainer.algorithms.filters import farthest_point
-from arl_trainer.collect import Collector
-from arl_trainer.encoder import embed
-from arl_trainer.parts import open_player
-from arl_trainer.records import episodes_of, trained_turns
-from arl_trainer.rollout.engines.base import Completion
-from arl_trainer.rollout.strategies import parse_judgment
+from arl_trainer.collect.collector import Collector
+from arl_trainer.collect.encoder import embed
+from arl_trainer.collect.strata import parse_judgment
+from arl_trainer.core.records import episodes_of, trained_turns
+from arl_trainer.engines.base import Completion
+from arl_trainer.training.parts import open_player
 from tests.support.runs import episodes, metrics, resolved, train
 from tests.trainer.test_methods import refusal
 

@@ -9,14 +9,14 @@ from typing import ClassVar
 import gymnasium
 import pytest
 
+from arl_trainer.collect.demonstrations import demonstrate
+from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.config.files import config_from
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.pool import Limits, Pool
+from arl_trainer.core.errors import UsageError
+from arl_trainer.engines.base import Completion
+from arl_trainer.env_pool.pool import Limits, Pool
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.demonstrations import demonstrate
-from arl_trainer.rollout.engines.base import Completion
 from arl_trainer.rollout.player import Player
-from arl_trainer.tasks import evaluation_tasks
 from tests.support.tiny import tiny_tokenizer
 
 NUMBERS = {"type": "array", "items": {"type": "integer"}}

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from arl_trainer.cli import main
 from arl_trainer.config.files import load_config
+from arl_trainer.engines.builtin import BuiltinEngine
 from arl_trainer.learner.transformers.network import TransformersNetwork
-from arl_trainer.rollout.engines.builtin import BuiltinEngine
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import RunFolder
 from tests.support.processes import environment

@@ -20,10 +20,10 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.transformer import utils
 from packaging.version import Version
 
-from arl_trainer import preflight
 from arl_trainer.commands.doctor import PINS
 from arl_trainer.config.schema import LearnerConfig
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.launch import preflight
 from arl_trainer.learner.megatron import support, transformer_engine
 from arl_trainer.learner.megatron.model import transformer_config
 from tests.support.runs import resolved

@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from arl_trainer.parts import open_player
-from arl_trainer.ranks import Ranks
-from arl_trainer.tasks import rollouts, training_tasks
+from arl_trainer.collect.tasks import rollouts, training_tasks
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.training.parts import open_player
 from tests.support.runs import episodes, metrics, resolved, train
 from tests.trainer.test_rollout import Scripted
 

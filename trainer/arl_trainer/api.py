@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
@@ -32,10 +32,10 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
             )
         settings = replace(settings, "env", workers=0)
 
-    from arl_trainer import launch
+    from arl_trainer.launch import job
 
     forget_files()
-    return launch.train(settings)
+    return job.train(settings)
 
 
 def _plain(value: Any) -> Any:

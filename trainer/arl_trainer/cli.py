@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from arl_trainer.errors import COLLAPSED, Stopped, UsageError, suggest
-from arl_trainer.redaction import remember_secrets
-from arl_trainer.signals import die_with_torchrun
-from arl_trainer.terminal import notify, prepare_streams, printable, silence, stopping_if_closed
+from arl_trainer.core.errors import COLLAPSED, Stopped, UsageError, suggest
+from arl_trainer.core.redaction import remember_secrets
+from arl_trainer.core.signals import die_with_torchrun
+from arl_trainer.core.terminal import notify, prepare_streams, printable, silence, stopping_if_closed
 
 COMMANDS = {
     "train": "train an agent, or resume its run",

@@ -1,7 +1,7 @@
 """What a turn loses for its form. Returns, and so the filters and success rates, leave it out."""
 
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.records import Turn
+from arl_trainer.core.records import Turn
 
 
 def penalty(turn: Turn, config: AlgorithmConfig, token_limit: int) -> float:

@@ -12,8 +12,8 @@ from typing import Any
 
 from arl_trainer.algorithms.penalties import penalty
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError, suggest
-from arl_trainer.records import Episode
+from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.core.records import Episode
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,8 +14,8 @@ from arl_trainer.algorithms.token_advantages import token_advantages
 from arl_trainer.algorithms.turn_advantages import BY_TURN
 from arl_trainer.config.algorithm import TOKEN_ESTIMATORS, AlgorithmConfig
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
-from arl_trainer.records import Group, Needs, Passes, Samples, episodes_of, trained_turns
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.records import Group, Needs, Passes, Samples, episodes_of, trained_turns
 
 
 def needs_of(config: AlgorithmConfig, minibatches: int) -> Needs:

@@ -6,12 +6,12 @@ from argparse import ArgumentParser
 from typing import Any
 
 from arl_trainer.config.flags import assign, toml_value
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.calls import EnvSpec
-from arl_trainer.hosting.pool import declared
-from arl_trainer.redaction import remember_secrets
-from arl_trainer.terminal import printable
-from arl_trainer.trial.inspection import inspect_environment
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.redaction import remember_secrets
+from arl_trainer.core.terminal import printable
+from arl_trainer.env_pool.calls import EnvSpec
+from arl_trainer.env_pool.pool import declared
+from arl_trainer.evaluation.inspection import inspect_environment
 
 TIMEOUT = 30.0  # shorter than training's, as someone is waiting
 MOST_TASKS = 100_000

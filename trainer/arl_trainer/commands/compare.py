@@ -4,10 +4,10 @@ import re
 from argparse import ArgumentParser
 from pathlib import Path
 
-from arl_trainer.errors import UsageError, suggest
+from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.logs import RunLog
 from arl_trainer.reports.output import write_output
-from arl_trainer.terminal import printable
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 
 from arl_envs.datasets import fetch
 from arl_envs.errors import SetupError
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 
 def main(arguments: list[str]) -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from arl_trainer.config.files import load_config
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
-from arl_trainer.terminal import printable
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.terminal import printable
 
 if TYPE_CHECKING:
-    from arl_trainer.ranks import Ranks
+    from arl_trainer.core.ranks import Ranks
 
 # The versions of docker/Dockerfile. They repeat requirements/gpu.txt, which is not in the wheel.
 PINS = {
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from arl_trainer.ranks import Ranks
+    from arl_trainer.core.ranks import Ranks
 
     gpus = torch.cuda.device_count()
     count = given.ranks or gpus or 1
@@ -89,10 +89,10 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
     """Run every check that training would, and count those that fail."""
     import torch
 
-    from arl_trainer import preflight
-    from arl_trainer.parts import open_player
-    from arl_trainer.pretrained import Pretrained
-    from arl_trainer.sizing import estimate_memory
+    from arl_trainer.launch import preflight
+    from arl_trainer.launch.sizing import estimate_memory
+    from arl_trainer.models.pretrained import Pretrained
+    from arl_trainer.training.parts import open_player
 
     pretrained = Pretrained.open(config.model.name)
     config = preflight.resolve(config, pretrained, ranks.device)

@@ -6,13 +6,13 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from arl_trainer.errors import UsageError
-from arl_trainer.redaction import redacted
+from arl_trainer.collect.tasks import evaluation_tasks
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.redaction import redacted
+from arl_trainer.core.terminal import notify, output_to_stderr
+from arl_trainer.evaluation.results import FORMAT_VERSION, results, table
+from arl_trainer.evaluation.subject import WEIGHTS_HELP, Subject, is_config, is_run, is_set, of_config, of_run
 from arl_trainer.runs.journal import failure_message
-from arl_trainer.tasks import evaluation_tasks
-from arl_trainer.terminal import notify, output_to_stderr
-from arl_trainer.trial.results import FORMAT_VERSION, results, table
-from arl_trainer.trial.subject import WEIGHTS_HELP, Subject, is_config, is_run, is_set, of_config, of_run
 
 
 def main(arguments: list[str]) -> None:
@@ -58,7 +58,7 @@ def _subject(target: str, config: str | None, weights: str | None, flags: list[s
 
 
 def _measure(subject: Subject) -> dict[str, Any]:
-    from arl_trainer.trial.opening import open_policy
+    from arl_trainer.evaluation.opening import open_policy
 
     with open_policy(subject) as collector:
         config, settings = collector.config, collector.config.eval

@@ -6,18 +6,18 @@ from dataclasses import replace as changed
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from arl_trainer.collect.strata import Strategist
+from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.pool import Limits, Pool, declared
+from arl_trainer.core.errors import UsageError
+from arl_trainer.env_pool.pool import Limits, Pool, declared
+from arl_trainer.evaluation.subject import WEIGHTS_HELP, is_config, is_run, is_set, of_config, of_run, settings
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
-from arl_trainer.rollout.strategies import Strategist
-from arl_trainer.tasks import evaluation_tasks
-from arl_trainer.trial.subject import WEIGHTS_HELP, is_config, is_run, is_set, of_config, of_run, settings
 
 if TYPE_CHECKING:
-    from arl_trainer.collect import Collector
+    from arl_trainer.collect.collector import Collector
 
 _NO_MODEL = "-"
 
@@ -55,8 +55,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _watch_model(source: str | None, flags: list[str], given: Namespace) -> None:
-    from arl_trainer.trial.opening import open_policy
-    from arl_trainer.trial.showing import show
+    from arl_trainer.evaluation.opening import open_policy
+    from arl_trainer.evaluation.showing import show
 
     run = source is not None and is_run(source)
     subject = of_run(given.target, flags, given.weights) if run else of_config(source, flags, given.weights)
@@ -80,10 +80,10 @@ def _with_strategy(collector: "Collector", assignment: Assignment) -> Assignment
 def _play_without_weights(config: Config, given: Namespace) -> None:
     import torch
 
-    from arl_trainer import preflight
-    from arl_trainer.pretrained import Pretrained
+    from arl_trainer.evaluation.showing import expert, person, plain_chat, show
+    from arl_trainer.launch import preflight
+    from arl_trainer.models.pretrained import Pretrained
     from arl_trainer.rollout.chat import Chat
-    from arl_trainer.trial.showing import expert, person, plain_chat, show
 
     if has_model := config.model.name != _NO_MODEL:
         pretrained = Pretrained.open(config.model.name)

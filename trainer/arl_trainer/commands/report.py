@@ -5,11 +5,11 @@ import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.logs import EpisodeFile, RunLog
 from arl_trainer.reports.output import write_output
 from arl_trainer.reports.report import render
-from arl_trainer.terminal import printable
 
 
 def main(arguments: list[str]) -> None:

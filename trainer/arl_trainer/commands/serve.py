@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 
 from arl_trainer.config.files import load_config
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 
 def main(arguments: list[str]) -> None:
@@ -23,11 +23,11 @@ def main(arguments: list[str]) -> None:
     if not config.rollout.urls:
         raise UsageError("rollout.urls names no server. Pass --rollout.urls http://127.0.0.1:8000, here and to train.")
 
-    from arl_trainer import preflight
+    from arl_trainer.launch import preflight
 
     preflight.check_installed("vllm", "vllm")
 
-    from arl_trainer import serving
+    from arl_trainer.launch import serving
 
     if given.wait:
         serving.wait_for(config.rollout.urls)

@@ -4,7 +4,7 @@ import textwrap
 
 from arl_trainer.config.files import load_config, recipes
 from arl_trainer.config.reference import as_help
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 USAGE = """\
 usage: arl train CONFIG [--smoke] [--section.key value ...]
@@ -24,6 +24,6 @@ def main(arguments: list[str]) -> None:
         raise UsageError(f"Name a TOML file or a recipe first. The recipes are: {', '.join(recipes())}.")
     config = load_config(rest[0], rest[1:], resuming="--smoke" not in arguments)
 
-    from arl_trainer import launch, smoke
+    from arl_trainer.launch import job, smoke
 
-    (smoke.run if "--smoke" in arguments else launch.train)(config)
+    (smoke.run if "--smoke" in arguments else job.train)(config)

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 
 from arl_kernels import LossConfig
 from arl_kernels.config import Aggregation, KlEstimator, Objective
-from arl_trainer.algorithms.presets import PRESETS, preset_values
+from arl_trainer.config.presets import PRESETS, preset_values
 from arl_trainer.config.section import Count, NonNegative, Positive, Section, Share, Switchable, Whole, or_plugin
-from arl_trainer.errors import suggest
+from arl_trainer.core.errors import suggest
 
 GROUP_ESTIMATORS = ("grpo", "dr-grpo", "rloo", "gigpo", "empg", "strata")
 TOKEN_ESTIMATORS = ("reinforce++", "gae", "bilevel-gae")

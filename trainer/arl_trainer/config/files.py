@@ -14,15 +14,15 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from arl_trainer.algorithms.presets import PRESETS, length_defaults, preset_values
 from arl_trainer.config import stored
 from arl_trainer.config.flags import assign, toml_value
+from arl_trainer.config.presets import PRESETS, length_defaults, preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS, Config, MixedEnv, Stage
 from arl_trainer.config.stored import Raw
-from arl_trainer.errors import UsageError, suggest
-from arl_trainer.formats import FORMAT_VERSION, check_version
-from arl_trainer.redaction import leaves, redacted, remember_secrets
-from arl_trainer.terminal import printable
+from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.core.formats import FORMAT_VERSION, check_version
+from arl_trainer.core.redaction import leaves, redacted, remember_secrets
+from arl_trainer.core.terminal import printable
 
 LISTS = ("rollout.urls", "run.sinks", "env.mix", "curriculum.stages")
 TABLES = ("env.options", "eval.options", "model.template_kwargs")

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 
 def toml_value(text: str) -> Any:

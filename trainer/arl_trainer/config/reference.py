@@ -5,9 +5,9 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from arl_trainer.algorithms.presets import preset_values
+from arl_trainer.config.presets import preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS
-from arl_trainer.formats import FREE_KEYS
+from arl_trainer.core.formats import FREE_KEYS
 
 OPENING = """\
 # Config keys

@@ -8,8 +8,8 @@ from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError, model_
 
 from arl_kernels import LossConfig
 from arl_kernels.arguments import LOWEST_TEMPERATURE
-from arl_trainer.algorithms.presets import length_defaults
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
+from arl_trainer.config.presets import length_defaults
 from arl_trainer.config.section import (
     Count,
     NonNegative,

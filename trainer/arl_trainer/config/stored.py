@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from arl_trainer.errors import UsageError
-from arl_trainer.redaction import HIDDEN, leaves, mapped, redacted, secrets_in
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.redaction import HIDDEN, leaves, mapped, redacted, secrets_in
 
 CONFIG_FILE = "config.toml"
 SECRETS_FILE = ".secrets.json"  # only its owner can read it

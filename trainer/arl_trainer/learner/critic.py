@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from arl_kernels import LossConfig, policy_loss
+from arl_trainer.core.records import Samples
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Batch, Minibatch
-from arl_trainer.records import Samples
 
 VALUE_CLIP = 0.5
 

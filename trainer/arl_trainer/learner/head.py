@@ -9,8 +9,8 @@ from torch import Tensor
 
 import arl_kernels
 from arl_kernels import LossConfig, LossStats
+from arl_trainer.core.records import Samples, Scores
 from arl_trainer.learner.packing import Batch, Minibatch
-from arl_trainer.records import Samples, Scores
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

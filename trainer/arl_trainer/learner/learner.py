@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arl_kernels import LossConfig
+from arl_trainer.core.records import Needs, Passes, Samples, Scores, Turn, UpdateStats
 from arl_trainer.learner import rounding
 from arl_trainer.learner.critic import value_loss, values_of
 from arl_trainer.learner.head import OutputLayer, batch_loss, score_batch
@@ -17,7 +18,6 @@ from arl_trainer.learner.loss_scale import LossScale
 from arl_trainer.learner.network import Network
 from arl_trainer.learner.offload import Parked
 from arl_trainer.learner.packing import Batch, Minibatch, pack
-from arl_trainer.records import Needs, Passes, Samples, Scores, Turn, UpdateStats
 
 _MinibatchHead = Callable[[Minibatch, Tensor, Batch, Tensor, OutputLayer], Tensor]
 

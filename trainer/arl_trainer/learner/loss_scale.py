@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from arl_trainer.errors import UsageError
-from arl_trainer.formats import FORMAT_VERSION
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import FORMAT_VERSION
 
 INITIAL = 2.0**16
 LOWEST = 1.0

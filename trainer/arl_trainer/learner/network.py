@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from arl_trainer.adapter import Adapter
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Batch, Layout
+from arl_trainer.models.adapter import Adapter
 
 # Takes a batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
 HeadFunction = Callable[[Batch, Tensor, OutputLayer], Tensor]

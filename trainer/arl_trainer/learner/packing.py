@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from arl_trainer.config.schema import Config
-from arl_trainer.records import Group, Turn, trained_turns, units_of
-from arl_trainer.seeds import derive_seed
+from arl_trainer.core.records import Group, Turn, trained_turns, units_of
+from arl_trainer.core.seeds import derive_seed
 
 TRAINING_COST = 3  # forward passes
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from arl_kernels import LossConfig
+from arl_trainer.core.records import Turn
 from arl_trainer.learner.packing import Layout, Minibatch, pack
-from arl_trainer.records import Turn
 
 SAMPLE_SHARE = 0.04  # of the tokens of one forward pass. A step's passes cost at least four
 SAMPLE_TURNS = 64

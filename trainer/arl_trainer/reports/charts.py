@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.logs import Metrics, RunLog
-from arl_trainer.terminal import printable
 
 SIGNALS = {
     "return_std": "Spread of returns in a group. Falls before success does.",

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.charts import is_share
 from arl_trainer.reports.groups import Group, differing_keys, seed_of
 from arl_trainer.reports.intervals import LEVEL, welch_interval
 from arl_trainer.reports.logs import RunLog, spelled
-from arl_trainer.terminal import printable
 
 ENOUGH_SEEDS = 3  # two that happen to agree make a narrow interval
 

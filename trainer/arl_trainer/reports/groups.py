@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from arl_trainer.algorithms.presets import PRESETS, preset_values
-from arl_trainer.formats import NEUTRAL_KEYS
+from arl_trainer.config.presets import PRESETS, preset_values
+from arl_trainer.core.formats import NEUTRAL_KEYS
 from arl_trainer.reports.logs import RunLog
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from arl_trainer.errors import UsageError
-from arl_trainer.formats import Finding, check_version
-from arl_trainer.redaction import redacted, remember_secrets
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import Finding, check_version
+from arl_trainer.core.redaction import redacted, remember_secrets
 
 Metrics = dict[int, dict[str, float | None]]  # by step, in order. None is a value that was not finite
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 
 def write_output(path: Path, content: bytes) -> None:

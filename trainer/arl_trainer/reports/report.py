@@ -10,11 +10,11 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from arl_trainer.formats import Finding
+from arl_trainer.core.formats import Finding
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.charts import charts_of
 from arl_trainer.reports.logs import EpisodeFile, RunLog, spelled
 from arl_trainer.reports.sample import Sample, embedded, sample_episodes
-from arl_trainer.terminal import printable
 
 KINDS = {
     "echo_trap": "Echo Trap",

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from arl_trainer.core.terminal import printable
 from arl_trainer.reports.logs import EpisodeFile, RunLog, number, records
-from arl_trainer.terminal import printable
 
 BUDGET = 5_000_000  # bytes of the page
 FILES = {"train": 60, "eval": 20}  # how many are read, when not all fit

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 _REPLY = "ARLREPLYMARK"
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from arl_trainer.config.schema import Config
-from arl_trainer.hosting.calls import EnvSpec, Failure, Observation, Traits
-from arl_trainer.records import Ending, Episode, Turn
-from arl_trainer.redaction import scrubbed
+from arl_trainer.core.records import Ending, Episode, Turn
+from arl_trainer.core.redaction import scrubbed
+from arl_trainer.engines.base import Completion
+from arl_trainer.env_pool.calls import EnvSpec, Failure, Observation, Traits
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.engines.base import Completion
 from arl_trainer.rollout.prompts import user_message
 from arl_trainer.rollout.replies import format_rule, parse_reply, write_reply
 from arl_trainer.rollout.starts import Start, start_of

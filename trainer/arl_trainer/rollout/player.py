@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from arl_trainer.config.schema import Config
-from arl_trainer.hosting.calls import Failure, Observation, Reset, Step
-from arl_trainer.hosting.pool import Pool
+from arl_trainer.core.seeds import derive_seed
+from arl_trainer.engines.base import Completion, Engine, Request
+from arl_trainer.env_pool.calls import Failure, Observation, Reset, Step
+from arl_trainer.env_pool.pool import Pool
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.engines.base import Completion, Engine, Request
 from arl_trainer.rollout.game import Assignment, Game
 from arl_trainer.rollout.retries import Retries
 from arl_trainer.rollout.starts import HeldOut
-from arl_trainer.seeds import derive_seed
 
 
 class Mover(Protocol):

@@ -6,8 +6,8 @@ from functools import cache
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from arl_trainer.errors import UsageError
-from arl_trainer.records import Turn
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.records import Turn
 
 
 def user_message(

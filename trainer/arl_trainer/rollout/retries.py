@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.calls import Failure
-from arl_trainer.hosting.outages import is_outage
-from arl_trainer.hosting.pool import Pool
-from arl_trainer.signals import requested_stop
-from arl_trainer.terminal import notify
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.signals import requested_stop
+from arl_trainer.core.terminal import notify
+from arl_trainer.env_pool.calls import Failure
+from arl_trainer.env_pool.outages import is_outage
+from arl_trainer.env_pool.pool import Pool
 
 BRIEF_SECONDS = 15.0  # how long an evaluation waits on an error that does not look like an outage
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from arl_trainer.hosting.calls import Observation
+from arl_trainer.env_pool.calls import Observation
 
 
 class Start(NamedTuple):

@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from arl_envs.sandbox import shorten
-from arl_trainer.errors import UsageError
-from arl_trainer.hosting.schemas import checked_call
-from arl_trainer.records import Turn
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.records import Turn
+from arl_trainer.env_pool.schemas import checked_call
 from arl_trainer.rollout.chat import Chat, Message
 from arl_trainer.rollout.replies import write_reply
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from arl_trainer.collect.tasks import VALIDATION_EPISODES
 from arl_trainer.config.schema import KEYS, Config
-from arl_trainer.formats import FORMAT_VERSION, FREE_KEYS
-from arl_trainer.redaction import redacted
+from arl_trainer.core.formats import FORMAT_VERSION, FREE_KEYS
+from arl_trainer.core.redaction import redacted
 from arl_trainer.runs.diagnosis import SIGMAS
-from arl_trainer.tasks import VALIDATION_EPISODES
 
 STAMP = "best.json"
 STANDARD_ERRORS = 2.0

@@ -9,10 +9,10 @@ from typing import Any
 from arl_trainer.config.files import stored_config, to_toml
 from arl_trainer.config.schema import Config
 from arl_trainer.config.stored import CONFIG_FILE
-from arl_trainer.errors import UsageError
-from arl_trainer.formats import FORMAT_VERSION, check_version
-from arl_trainer.ranks import Ranks
-from arl_trainer.runs import files
+from arl_trainer.core import files
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import FORMAT_VERSION, check_version
+from arl_trainer.core.ranks import Ranks
 from arl_trainer.runs.pickles import fault_in_indexes
 
 STAMP = "checkpoint.json"

@@ -18,10 +18,10 @@ from pydantic import TypeAdapter
 from arl_trainer.config.files import stored_config, to_toml
 from arl_trainer.config.schema import KEYS, Config
 from arl_trainer.config.stored import CONFIG_FILE, SECRETS_FILE, secrets_as_json
-from arl_trainer.errors import UsageError
-from arl_trainer.formats import FREE_KEYS, Finding
-from arl_trainer.redaction import mapped, redacted, scrubbed
-from arl_trainer.runs import files
+from arl_trainer.core import files
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import FREE_KEYS, Finding
+from arl_trainer.core.redaction import mapped, redacted, scrubbed
 from arl_trainer.runs.checkpoints import Checkpoints
 
 Record = TypeVar("Record")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from arl_trainer.config.schema import Config
-from arl_trainer.formats import Finding
+from arl_trainer.core.formats import Finding
 from arl_trainer.runs.diagnosis import CAUSES, History
 
 

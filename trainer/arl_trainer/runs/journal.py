@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from arl_trainer.config.schema import Config
-from arl_trainer.ranks import Ranks
-from arl_trainer.records import Collected, Episode, Passes, Samples, UpdateStats, episodes_of, trained_turns
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.records import Collected, Episode, Passes, Samples, UpdateStats, episodes_of, trained_turns
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.metrics import outcome_metrics, pass_at_k, readable, training_metrics, validation_metrics
 from arl_trainer.runs.progress import Log

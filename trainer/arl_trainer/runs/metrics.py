@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from arl_trainer.algorithms.filters import spread
-from arl_trainer.records import (
+from arl_trainer.core.records import (
     Collected,
     Episode,
     Passes,

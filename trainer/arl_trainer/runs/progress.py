@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from arl_trainer.terminal import printable, stopping_if_closed
+from arl_trainer.core.terminal import printable, stopping_if_closed
 
 _SHOWN = {
     "eval/success": "test success {:.0%}",

@@ -6,9 +6,9 @@ from pathlib import Path
 from torch.distributed.checkpoint import CheckpointException
 
 from arl_trainer.config.schema import KEYS, Config
-from arl_trainer.errors import UsageError
-from arl_trainer.formats import NEUTRAL_KEYS
-from arl_trainer.ranks import Ranks
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import NEUTRAL_KEYS
+from arl_trainer.core.ranks import Ranks
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import differences
 from arl_trainer.runs.pickles import data_only

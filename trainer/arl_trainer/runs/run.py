@@ -13,11 +13,13 @@ from torch.distributed.checkpoint import CheckpointException
 
 from arl_kernels.backends import choose
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import COLLAPSED, Halt, Stopped, UsageError
-from arl_trainer.formats import FORMAT_VERSION, Finding
-from arl_trainer.ranks import Ranks
-from arl_trainer.redaction import redacted
-from arl_trainer.runs import best, files, guard
+from arl_trainer.core import files
+from arl_trainer.core.errors import COLLAPSED, Halt, Stopped, UsageError
+from arl_trainer.core.formats import FORMAT_VERSION, Finding
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.redaction import redacted
+from arl_trainer.core.signals import requested_stop, stop_requests
+from arl_trainer.runs import best, guard
 from arl_trainer.runs.best import Validation
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import FIXED_KEYS, MODEL_STAMP, RunFolder, differences
@@ -25,7 +27,6 @@ from arl_trainer.runs.journal import Journal, Sink
 from arl_trainer.runs.progress import Log, Silence, progress_view
 from arl_trainer.runs.resuming import changes_since, last_line, load_newest
 from arl_trainer.runs.sinks import open_sinks
-from arl_trainer.signals import requested_stop, stop_requests
 
 SLOW_ATTENTION = ("megatron", "torch")  # it launches a kernel for each sequence
 

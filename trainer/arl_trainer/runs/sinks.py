@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from arl_trainer.errors import UsageError, suggest
+from arl_trainer.core.errors import UsageError, suggest
 from arl_trainer.runs import trackers
 
 ANSWER_SECONDS = 180.0  # for one step, or to start. Training does not wait for it

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from arl_trainer.records import Turn
+from arl_trainer.core.records import Turn
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
 PEAKS = {"GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989}

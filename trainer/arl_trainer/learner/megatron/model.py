@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from arl_trainer.config.schema import Config
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.megatron import transformer_engine
-from arl_trainer.pretrained import Pretrained
+from arl_trainer.models.pretrained import Pretrained
 
 VOCAB_MULTIPLE = 128
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.ranks import Ranks
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.megatron import shifted_state, support, transformer_engine
 from arl_trainer.learner.megatron.model import build_model, load_weights
@@ -24,8 +25,7 @@ from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.packing import Batch, Layout
-from arl_trainer.pretrained import Pretrained
-from arl_trainer.ranks import Ranks
+from arl_trainer.models.pretrained import Pretrained
 
 
 class MegatronNetwork(Network):

@@ -3,8 +3,8 @@
 import torch
 
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
-from arl_trainer.pretrained import Pretrained
+from arl_trainer.core.errors import UsageError
+from arl_trainer.models.pretrained import Pretrained
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 FP8_BLOCKS = {"mxfp8": 32, "blockwise": 128}

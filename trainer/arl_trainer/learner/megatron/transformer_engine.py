@@ -10,7 +10,7 @@ import torch
 from megatron.core.transformer.enums import AttnBackend
 
 from arl_trainer.config.schema import LearnerConfig
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 
 # Left to itself, Transformer Engine takes cuDNN on Hopper and Blackwell even where flash-attn is installed.
 ATTENTION = {"flash": AttnBackend.flash, "cudnn": AttnBackend.fused}

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arl_trainer.errors import UsageError
-from arl_trainer.pretrained import Pretrained
+from arl_trainer.core.errors import UsageError
+from arl_trainer.models.pretrained import Pretrained
 
 EMBEDDING = "model.embed_tokens.weight"
 

@@ -8,11 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from arl_trainer import card
-from arl_trainer.architecture import refuse_extras
+from arl_trainer.launch import card
 from arl_trainer.learner.packing import Batch
 from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
 from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
+from arl_trainer.models.architecture import refuse_extras
 
 TREE = "arl_tree"
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arl_trainer.adapter import Adapter
 from arl_trainer.config.schema import Config, LearnerConfig
+from arl_trainer.models.adapter import Adapter
 
 
 def add_adapters(model: Any, config: Config) -> None:

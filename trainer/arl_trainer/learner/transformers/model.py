@@ -11,15 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arl_kernels.adapters._transformers import head_options
-from arl_trainer.architecture import own_attention, tree_obstacle
 from arl_trainer.config.schema import Config
-from arl_trainer.errors import UsageError
+from arl_trainer.core.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.network import HeadFunction
 from arl_trainer.learner.packing import Batch
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.attention import TREE, as_sequences, as_tree, flash_attention
 from arl_trainer.learner.transformers.lean import make_lean
+from arl_trainer.models.architecture import own_attention, tree_obstacle
 
 
 class PackedModel(torch.nn.Module):

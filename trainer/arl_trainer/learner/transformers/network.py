@@ -9,8 +9,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arl_trainer.adapter import Adapter
 from arl_trainer.config.schema import Config
+from arl_trainer.core.ranks import Ranks
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
@@ -19,7 +19,7 @@ from arl_trainer.learner.packing import Batch, Layout
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.model import PackedModel
 from arl_trainer.learner.transformers.parameters import Replicated, Sharded
-from arl_trainer.ranks import Ranks
+from arl_trainer.models.adapter import Adapter
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

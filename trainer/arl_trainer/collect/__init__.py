@@ -1,0 +1,1 @@
+"""Which episodes to roll out, how far ahead, and with which rewards."""

@@ -1,0 +1,1 @@
+"""What every layer shares: records, errors, seeds, ranks and safe output."""

@@ -1,0 +1,34 @@
+"""Mistakes that the user can fix, which the command line shows without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+from arl_trainer.core.redaction import scrubbed
+
+COLLAPSED = 3  # an exit status
+
+
+class UsageError(Exception):
+    """The message names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrubbed(message))
+
+
+class Halt(UsageError):
+    """Every rank raises it together, so the run can save before it ends."""
+
+
+class Stopped(Exception):
+    """The run saved a checkpoint and ended early, on a signal or on a collapse."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the closest known word, or with all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,71 @@
+"""The seam between playing episodes and generating tokens."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Size, Tensor
+
+from arl_trainer.models.adapter import Adapter
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    key: int  # unique among the requests in flight
+    prompt: tuple[int, ...]
+    seed: int
+    temperature: float  # 0 takes the likeliest token
+    max_tokens: int
+    stop: frozenset[int]
+
+    def sampling(self) -> dict[str, Any]:
+        """As vLLM's sampling parameters."""
+        own = {"temperature": self.temperature, "max_tokens": self.max_tokens, "seed": self.seed}
+        return own | {"stop_token_ids": sorted(self.stop), "ignore_eos": True, "logprobs": 0, "detokenize": False}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    key: int
+    tokens: tuple[int, ...]  # with the stop id, if one was sampled
+    logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary
+    version: int
+
+
+class Engine(Protocol):
+    team_size: int  # how many consecutive ranks share one engine. Only the first of them submits
+
+    def submit(self, request: Request) -> None:
+        """Queue one prompt."""
+
+    def poll(self) -> list[Completion]:
+        """Advance, and return the requests that finished, which may be none."""
+
+    def finish(self) -> None:
+        """Every rank calls this when it has no more to ask. One that does not lead serves its leader here."""
+
+    def sleep(self) -> None:
+        """Free the device until the next `load_weights`, as far as the engine can and may."""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        """Replace the policy, given whole under Hugging Face names, and drop every cached prefix.
+
+        The engine may keep the tensors themselves, so load again after changing them.
+        """
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        """The same for a LoRA policy. The base never changes, so an engine that still holds it may leave it unread."""
+
+    def drop_cache(self) -> None:
+        """Forget every cached prefix. What is cached decides the batches, and so the results' last bits."""
+
+
+def every_tensor(weights: Iterable[tuple[str, Tensor]], shapes: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
+    """Pass the weights on, and raise unless they are the whole model. vLLM itself only warns."""
+    missing = dict(shapes)
+    for name, tensor in weights:
+        if tensor.shape != (wanted := missing.pop(name, None)):
+            raise ValueError(f"The weight update has {name} as {tuple(tensor.shape)}, and the engine as {wanted}.")
+        yield name, tensor
+    if missing:
+        raise ValueError(f"The weight update missed {', '.join(missing)}.")

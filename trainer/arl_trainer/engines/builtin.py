@@ -1,0 +1,225 @@
+"""The builtin engine: continuous batching on the Transformers model, with shared prefixes computed once."""
+
+from __future__ import annotations
+
+import math
+import random
+from array import array
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.utils.hooks import RemovableHandle
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+from arl_kernels.backends import cpu, cpu_decoding
+from arl_trainer.engines.base import Completion, Request, every_tensor
+from arl_trainer.engines.prefix_cache import PrefixCache, Run, cached_attention
+from arl_trainer.models.adapter import Adapter
+from arl_trainer.models.architecture import own_attention, tree_obstacle
+
+MAX_RUNNING = 256
+PASS_TOKENS = 8192  # admission stops once a pass has this many, which bounds its activations
+DISTRIBUTION_BYTES = 256 << 20
+
+AttentionInterface.register("arl_prefix_cache", cached_attention)
+
+
+@dataclass(slots=True, eq=False)
+class _Sequence:
+    request: Request
+    path: array[int]  # its slots in the cache
+    chance: random.Random
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    past: Any = None  # Transformers' own cache, for a model that cannot read ours
+    past_length: int = 0
+
+    @property
+    def tip(self) -> tuple[int, float]:
+        """Sequences with the same tip draw their next token from the same distribution."""
+        return self.path[-1], self.request.temperature
+
+    @property
+    def finished(self) -> bool:
+        return len(self.tokens) == self.request.max_tokens or self.tokens[-1] in self.request.stop
+
+
+class BuiltinEngine:
+    team_size = 1
+
+    def __init__(
+        self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int, max_context: int
+    ) -> None:
+        architecture = AutoConfig.from_pretrained(model)
+        self._takes_trees = not tree_obstacle(architecture, max_context)
+        attention = "arl_prefix_cache" if self._takes_trees else own_attention(architecture)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, attn_implementation=attention, use_kernels=False
+        )
+        self._model.to(device).eval().requires_grad_(False)
+        if native := device.type == "cpu" and dtype == torch.float32 and cpu.LIBRARY.exists():
+            for layer in self._model.modules():
+                if type(layer) is torch.nn.Linear:
+                    layer.forward = partial(cpu_decoding.linear, cpu.selected_build(), layer)  # type: ignore[method-assign]
+        self._device, self._version = device, 0
+        self._cache = PrefixCache(cache_tokens, device, native=native)
+        self._computed = 0  # the slots below this hold keys and values
+        self._cumulative: dict[tuple[int, float], Tensor] = {}  # recent tips' float64 distributions, oldest first
+        self._waiting: deque[Request] = deque()
+        self._running: list[_Sequence] = []
+        self._adapter_hooks: list[RemovableHandle] = []
+
+    def submit(self, request: Request) -> None:
+        if len(request.prompt) + request.max_tokens > self._cache.capacity:
+            raise ValueError(f"A request of {len(request.prompt)} + {request.max_tokens} tokens exceeds the KV cache.")
+        self._waiting.append(request)
+
+    @torch.inference_mode()
+    def poll(self) -> list[Completion]:
+        self._admit()
+        # The model runs only when nothing can move without it, so that each pass takes as much as possible.
+        if self._running and not any(sequence.tip in self._cumulative for sequence in self._running):
+            self._forward()
+        return self._sample()
+
+    def finish(self) -> None:
+        """No other rank takes part."""
+
+    def sleep(self) -> None:
+        self.drop_cache()
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        own = dict(self._model.named_parameters())
+        for name, tensor in every_tensor(weights, {name: parameter.shape for name, parameter in own.items()}):
+            own[name].data = tensor.to(self._device, own[name].dtype)  # shares the learner's memory where it can
+        while self._adapter_hooks:
+            self._adapter_hooks.pop().remove()
+        self._version = version
+        self.drop_cache()
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        self.load_weights(base, version=version)
+        for name, matrices in adapter.layers.items():
+            down, up = (matrix.to(self._device) for matrix in matrices)
+            hook = partial(_add_adapter, down, up, adapter.scale)
+            self._adapter_hooks.append(self._model.get_submodule(name).register_forward_hook(hook))
+
+    def drop_cache(self) -> None:
+        if self._running:
+            raise RuntimeError("The cache cannot be dropped while requests run.")
+        self._cache.clear()
+        self._cumulative.clear()
+        self._computed = 0
+
+    def _admit(self) -> None:
+        """Start requests while the cache can hold their whole replies. A full cache drains, then starts afresh."""
+        cache = self._cache
+        reserved = sum(sequence.request.max_tokens - len(sequence.tokens) for sequence in self._running)
+        while self._waiting and len(self._running) < MAX_RUNNING and len(cache.tokens) - self._computed < PASS_TOKENS:
+            request = self._waiting[0]
+            path = cache.match(request.prompt)
+            if len(cache.tokens) + reserved + len(request.prompt) - len(path) + request.max_tokens > cache.capacity:
+                if self._running:
+                    return
+                self.drop_cache()
+                del path[:]
+            cache.grow(path, request.prompt[len(path) :])
+            self._running.append(_Sequence(self._waiting.popleft(), path, random.Random(request.seed)))
+            reserved += request.max_tokens
+
+    def _forward(self) -> None:
+        """Compute the distribution at every running sequence's tip."""
+        tips = {sequence.tip: sequence for sequence in self._running}
+        if self._takes_trees:
+            logits = self._run_together([slot for slot, _ in tips])
+        else:
+            logits = torch.stack([self._run_alone(sequence) for sequence in tips.values()])
+        self._computed = len(self._cache.tokens)
+
+        room = max(0, DISTRIBUTION_BYTES // (8 * logits.shape[1]) - len(tips))
+        for stale in list(self._cumulative)[: max(0, len(self._cumulative) - room)]:
+            del self._cumulative[stale]
+        for tip, row in zip(tips, logits, strict=True):
+            self._cumulative[tip] = _cumulative(row, temperature=tip[1])
+
+    def _run_together(self, tips: list[int]) -> Tensor:
+        """Compute every new slot, and return the logits at these."""
+        runs: list[Run] = []
+        rows: dict[int, int] = {}  # each slot's place in the pass
+        for sequence in self._running:
+            path, count = sequence.path, 0
+            while count < len(path) and path[-1 - count] >= self._computed and path[-1 - count] not in rows:
+                count += 1
+            if path[-1] not in rows:
+                runs.append(Run(path, max(count, 1)))  # a cached tip runs again, for its logits
+                rows.update((slot, row) for row, slot in enumerate(path[-runs[-1].length :], start=len(rows)))
+        wanted = torch.tensor([rows[slot] for slot in tips], device=self._device)
+        with self._cache.computing(runs) as (tokens, positions):
+            logits: Tensor = self._model(tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted).logits
+        return logits[0]
+
+    def _run_alone(self, sequence: _Sequence) -> Tensor:
+        """Bring the sequence's own cache up to its tip. Recurrent layers go on only one token at a time."""
+        unseen = torch.tensor([[*sequence.request.prompt, *sequence.tokens][sequence.past_length :]])
+        for tokens in [unseen] if sequence.past is None else unseen.split(1, dim=1):
+            out = self._model(tokens.to(self._device), cache=sequence.past, use_cache=True, logits_to_keep=1)
+            sequence.past, sequence.past_length = out.cache, len(sequence.path)
+        logits: Tensor = out.logits[0, -1]
+        return logits
+
+    def _sample(self) -> list[Completion]:
+        """Draw one token for each sequence whose distribution is at hand."""
+        by_tip: dict[tuple[int, float], list[_Sequence]] = {}
+        for sequence in self._running:
+            if sequence.tip in self._cumulative:
+                by_tip.setdefault(sequence.tip, []).append(sequence)
+        if not by_tip:
+            return []
+        ready = [sequence for sequences in by_tip.values() for sequence in sequences]
+        uniforms = torch.tensor([sequence.chance.random() for sequence in ready], dtype=torch.float64)
+        shares = uniforms.to(self._device).split([len(sequences) for sequences in by_tip.values()])
+        draws = torch.cat([_draw(self._cumulative[tip], share) for tip, share in zip(by_tip, shares, strict=True)])
+
+        finished = set()
+        for sequence, (token, probability) in zip(ready, draws.tolist(), strict=True):
+            if not probability > 0:
+                raise FloatingPointError("The policy's logits are not finite.")
+            sequence.tokens.append(int(token))
+            sequence.logprobs.append(math.log(probability))
+            if sequence.finished:
+                finished.add(sequence)
+            else:
+                self._cache.grow(sequence.path, sequence.tokens[-1:])
+        self._running = [sequence for sequence in self._running if sequence not in finished]
+        return [
+            Completion(
+                key=done.request.key, tokens=tuple(done.tokens), logprobs=tuple(done.logprobs), version=self._version
+            )
+            for done in ready
+            if done in finished
+        ]
+
+
+def _add_adapter(down: Tensor, up: Tensor, scale: float, _layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + linear(linear(inputs[0], down), up) * scale
+
+
+def _cumulative(logits: Tensor, temperature: float) -> Tensor:
+    """Return [V + 1] running sums of the probabilities, from 0."""
+    if temperature == 0:
+        probabilities = (torch.arange(len(logits), device=logits.device) == logits.argmax()).float()
+    else:
+        probabilities = (logits.float() / temperature).softmax(0)
+    return torch.nn.functional.pad(probabilities, (1, 0)).cumsum(0, dtype=torch.float64)
+
+
+def _draw(cumulative: Tensor, uniforms: Tensor) -> Tensor:
+    """Return [n, 2]: each draw's token and its probability."""
+    above = torch.searchsorted(cumulative, uniforms * cumulative[-1], right=True).clamp(1, len(cumulative) - 1)
+    return torch.stack([above - 1, (cumulative[above] - cumulative[above - 1]) / cumulative[-1]], dim=1)

@@ -1,0 +1,145 @@
+"""The real vLLM, colocated: each run of `rollout.tp` ranks holds one engine beside its part of the learner."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arl_trainer.config.schema import Config
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.base import Completion, Request, every_tensor
+from arl_trainer.models.adapter import Adapter, sends_adapter, vllm_lora_rank
+from arl_trainer.models.pretrained import Pretrained
+
+# vLLM reads these when it is imported.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine must share this process with the weights
+for _name, _default in {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # an engine stays within a node, so it needs no other address
+    "RANK": "0",  # the external launcher expects torchrun's variables, even in a lone process
+    "LOCAL_RANK": "0",
+}.items():
+    os.environ.setdefault(_name, _default)
+
+from vllm import LLM, SamplingParams  # noqa: E402
+from vllm.distributed import get_tp_group  # noqa: E402
+from vllm.lora.request import LoRARequest  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
+from vllm.sampling_params import RequestOutputKind  # noqa: E402
+
+SPARE_TOKENS = 256  # vLLM keeps one cache block for itself, and rounds the rest down
+
+
+def check_supported(config: Config) -> None:
+    _lora_options(config)
+    if current_platform.is_unspecified():
+        raise UsageError("The installed vLLM finds no device that it supports. Pass --rollout.engine builtin.")
+
+
+def _lora_options(config: Config) -> dict[str, Any]:
+    if not sends_adapter(config):
+        return {}
+    return {"enable_lora": True, "max_lora_rank": vllm_lora_rank(config.learner.lora_rank)}
+
+
+class VllmEngine:
+    def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
+        model, dtype = pretrained.config, getattr(torch, config.model.dtype)
+        self.team_size, self._sleeps, self.asleep = config.rollout.tp, config.rollout.sleep, False
+        kv_heads = max(1, pretrained.kv_heads // self.team_size)
+        token_bytes = 2 * model.num_hidden_layers * kv_heads * pretrained.head_dim * dtype.itemsize
+        self._llm = LLM(
+            config.model.name,
+            dtype=config.model.dtype,
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=self.team_size,
+            enable_sleep_mode=self._sleeps and current_platform.is_sleep_mode_available(),
+            skip_tokenizer_init=True,
+            max_model_len=config.rollout.max_context,
+            kv_cache_memory_bytes=(config.rollout.cache_tokens + SPARE_TOKENS) * token_bytes,
+            gpu_memory_utilization=0.05,  # with the cache's size given, only the share that must be free at the start
+            enable_prefix_caching=True,
+            logprobs_mode="processed_logprobs",  # the default ignores the temperature
+            generation_config="vllm",  # or the checkpoint's top-p and top-k would apply
+            seed=0,
+            distributed_timeout_seconds=int(ranks.timeout.total_seconds()),
+            cpu_distributed_timeout_seconds=int(ranks.timeout.total_seconds()),
+            **_lora_options(config),
+        )
+        self._shapes, self._version, self._team = pretrained.shapes(), 0, get_tp_group()
+        self._submitted: list[Request] = []
+        self._lora: Any = None  # the LoRARequest that names the loaded adapter
+
+    def submit(self, request: Request) -> None:
+        self._submitted.append(request)
+
+    def poll(self) -> list[Completion]:
+        # Each rank of an engine runs a scheduler, so all must add the same requests before the same step.
+        requests, self._submitted = self._team.broadcast_object(self._submitted), []
+        return self._step(requests)
+
+    def finish(self) -> None:
+        while (requests := self._team.broadcast_object(None)) is not None:  # the leader's None ends the others' loop
+            self._step(requests)
+
+    def sleep(self) -> None:
+        if self._sleeps and not self.asleep:
+            self._llm.sleep(level=2)  # drops the weights too, since new ones come before the next request
+            self.asleep = True
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        if self.asleep:
+            self._llm.wake_up(tags=["weights"])
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": every_tensor(weights, self._shapes)})
+        if self.asleep:
+            torch.cuda.empty_cache()  # what gathering the weights left behind
+            self._llm.wake_up(tags=["kv_cache"])
+        self._version, self.asleep = version, False
+        self.drop_cache()
+
+    def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        if self.asleep:  # otherwise it holds the base that it loaded itself
+            self.load_weights(base, version=version)
+        number = 1
+        if self._lora is not None:
+            self._llm.llm_engine.remove_lora(self._lora.lora_int_id)
+            number = self._lora.lora_int_id + 1
+        with tempfile.TemporaryDirectory() as folder:
+            adapter.save(Path(folder))
+            self._lora = LoRARequest("policy", number, folder)
+            self._llm.llm_engine.add_lora(self._lora)
+        self._version = version
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("The cache cannot be dropped while requests run.")
+
+    def close(self) -> None:
+        """This ends the default process group, so call it last."""
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def abandon(self) -> None:
+        """Keep vLLM from shutting down at exit. It cannot in its sleep, and would wait for ranks in a collective."""
+        self._llm.llm_engine.engine_core._finalizer.detach()
+
+    def _step(self, requests: list[Request]) -> list[Completion]:
+        for request in requests:
+            sampling = SamplingParams(**request.sampling(), output_kind=RequestOutputKind.FINAL_ONLY)
+            prompt = {"prompt_token_ids": list(request.prompt)}
+            self._llm.llm_engine.add_request(str(request.key), prompt, sampling, lora_request=self._lora)
+        completions = []
+        for result in self._llm.llm_engine.step():
+            (output,) = result.outputs
+            tokens = tuple(output.token_ids)
+            logprobs = tuple(choices[token].logprob for choices, token in zip(output.logprobs, tokens, strict=True))
+            completions.append(
+                Completion(key=int(result.request_id), tokens=tokens, logprobs=logprobs, version=self._version)
+            )
+        return completions

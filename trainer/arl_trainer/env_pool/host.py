@@ -1,0 +1,137 @@
+"""Holds one process's environment instances, and turns whatever they do into an answer."""
+
+import math
+import numbers
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import arl_envs
+from arl_envs.errors import SetupError
+from arl_trainer.env_pool.calls import (
+    UNLIMITED,
+    Call,
+    EnvSpec,
+    Failure,
+    Make,
+    Observation,
+    Release,
+    Reset,
+    Step,
+    Traits,
+)
+from arl_trainer.env_pool.outages import is_outage
+from arl_trainer.env_pool.schemas import checked_tools
+
+_OWN_FILES = ("arl_trainer/env_pool/", "arl_envs/registry.py", "arl_envs/splits.py", "gymnasium/core.py", "<frozen ")
+
+
+class Host:
+    def __init__(self) -> None:
+        self._idle: dict[EnvSpec, list[Any]] = defaultdict(list)
+        self._busy: dict[int, tuple[EnvSpec, Any]] = {}
+
+    def answer(self, call: Call) -> Any:
+        try:
+            return self._answer(call)
+        except Exception as error:
+            if call.key in self._busy:  # an instance that failed is not trusted with another episode
+                with suppress(Exception):
+                    self._busy.pop(call.key)[1].close()
+            return Failure(_text(describe(error)), is_outage=is_outage(error))
+
+    def close(self) -> None:
+        instances = [env for idle in self._idle.values() for env in idle] + [env for _, env in self._busy.values()]
+        self._idle.clear()
+        self._busy.clear()
+        for env in instances:
+            env.close()
+
+    def _answer(self, call: Call) -> Traits | Observation | None:
+        match call:
+            case Make(key=key, spec=spec):
+                idle = self._idle[spec]
+                env = idle.pop() if idle else arl_envs.make(spec.name, spec.data, spec.split, **spec.options)
+                self._busy[key] = spec, env
+                return Traits(
+                    num_tasks=min(int(getattr(env, "num_tasks", None) or UNLIMITED), 2**62),
+                    has_expert=hasattr(env, "expert"),
+                    stop_pattern=getattr(env, "stop_pattern", None),
+                    tools=checked_tools(getattr(env, "tools", None)),
+                )
+            case Reset():
+                env = self._busy[call.key][1]
+                result = env.reset(seed=call.task, options={"rollout_seed": call.rollout_seed})
+                text, info = _unpack("reset", result, "observation", "info")
+                return _observation(env, text, 0.0, False, False, info, ask_expert=call.ask_expert)
+            case Step():
+                env, names = self._busy[call.key][1], ("observation", "reward", "terminated", "truncated", "info")
+                return _observation(env, *_unpack("step", env.step(call.action), *names), ask_expert=call.ask_expert)
+            case Release():
+                if call.key in self._busy:
+                    spec, env = self._busy.pop(call.key)
+                    self._idle[spec].append(env)
+                return None
+
+
+def describe(error: Exception) -> str:
+    """The error with the environment's own lines, and none of ours."""
+    if isinstance(error, SetupError):
+        return str(error)
+    lines = their_lines(traceback.extract_tb(error.__traceback__))
+    return "".join([*traceback.format_exception_only(error), lines]).rstrip()
+
+
+def their_lines(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The environment's first frames, which a deep library call would push out, and the last few."""
+    theirs = [frame for frame in frames if not any(part in frame.filename for part in _OWN_FILES)]
+    return "".join(traceback.format_list(theirs[:2] + theirs[2:][-4:]))
+
+
+def _unpack(method: str, result: Any, *names: str) -> tuple[Any, ...]:
+    if not isinstance(result, tuple) or len(result) != len(names):
+        got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise SetupError(f"{method}() returned {got}, but must return ({', '.join(names)}).")
+    if not isinstance(result[0], str):
+        raise SetupError(f"{method}() returned an observation of type {type(result[0]).__name__}. Return a str.")
+    if not isinstance(result[-1], dict):
+        raise SetupError(
+            f"{method}() returned an info of type {type(result[-1]).__name__}. Return a dict, such as {{}}."
+        )
+    return result
+
+
+def _observation(env: Any, *result: Any, ask_expert: bool) -> Observation:
+    text, reward, terminated, truncated, info = result
+    if isinstance(info.get("actions"), str):
+        raise SetupError("info['actions'] is one string. Give a list of strings.")
+    task = info.get("task", "" if getattr(env, "self_contained", False) else None)
+    return Observation(
+        text=_text(text),
+        reward=_finite("The reward", reward),
+        terminated=bool(terminated),
+        truncated=bool(truncated),
+        instructions=_text(getattr(env, "instructions", None) or ""),  # read each time, since reset may set them
+        task=None if task is None else _text(task),
+        actions=tuple(map(_text, info.get("actions", ()))),
+        state=_text(info.get("state", text)),
+        valid=bool(info.get("valid", True)),
+        success=bool(info.get("success", False)),
+        task_type=None if info.get("task_type") is None else _text(info["task_type"]),
+        score=None if info.get("score") is None else _finite("info['score']", info["score"]),
+        masked=bool(info.get("masked", False)),
+        expert=_text(env.expert()) if ask_expert and not (terminated or truncated) else None,
+        tells_success="success" in info,
+    )
+
+
+def _finite(what: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) or hasattr(value, "__float__")) or not math.isfinite(value):
+        raise SetupError(f"{what} is {value!r}, but must be a finite number.")
+    return float(value)
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()  # tokenizers refuse a lone surrogate

@@ -1,0 +1,61 @@
+"""Reads the policy alone from a checkpoint of any layout. A learner would add an optimizer, at eight times the size."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from arl_trainer.config.schema import Config
+from arl_trainer.engines.base import Engine
+from arl_trainer.models.adapter import sends_adapter
+from arl_trainer.models.pretrained import Pretrained
+
+
+def load_policy(engine: Engine, folder: Path, config: Config, pretrained: Pretrained, device: torch.device) -> None:
+    """It needs a process group, of one rank."""
+    if config.learner.backend == "megatron":
+        engine.load_weights(_from_megatron(folder, config, pretrained, device), version=0)
+    else:
+        _load_from_transformers(engine, folder, config)
+
+
+def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> None:
+    from arl_trainer.learner.transformers import lora
+    from arl_trainer.learner.transformers.model import PackedModel
+
+    model = PackedModel(config)
+    named = dict(model.lm.named_parameters())
+    trained = {name: torch.empty_like(one, dtype=model.dtype) for name, one in named.items() if one.requires_grad}
+    dcp.load({"policy": trained}, checkpoint_id=folder)
+
+    def whole(name: str) -> Tensor:
+        return trained.get(name, named[name]).detach().to(model.dtype)
+
+    if sends_adapter(config):
+        adapter = lora.adapter_of(model.lm, whole, config.learner)
+        engine.load_adapter(lora.base_weights(model.lm, whole), adapter, version=0)
+    else:
+        engine.load_weights(lora.merged_weights(model.lm, whole), version=0)
+
+
+def _from_megatron(
+    folder: Path, config: Config, pretrained: Pretrained, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+
+    from arl_trainer.learner.megatron.model import build_model, load_weights
+    from arl_trainer.learner.megatron.weights import WeightMap
+
+    parallel_state.destroy_model_parallel()  # left by an earlier run in this process
+    parallel_state.initialize_model_parallel(1, 1)
+    try:
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        model = build_model(config, pretrained, device).requires_grad_(False)
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        wanted = {"policy": model.sharded_state_dict(metadata={"dp_cp_group": group})}
+        load_weights(model, dist_checkpointing.load(wanted, str(folder))["policy"])
+        yield from WeightMap(model, pretrained).export()
+    finally:
+        parallel_state.destroy_model_parallel()

@@ -1,0 +1,101 @@
+"""What `arl eval` reports, as JSON and as a table. docs/evaluation.md describes both."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from arl_trainer.core.records import Episode, scored_returns, turns_of
+from arl_trainer.core.terminal import printable
+from arl_trainer.evaluation.statistics import CONFIDENCE, mean_interval, pass_at, success_interval
+
+FORMAT_VERSION = 1
+
+
+def results(episodes: Sequence[Episode], samples: int) -> dict[str, Any]:
+    """Over every episode. One that the environment failed in is lost."""
+    scored = any(episode.score is not None for episode in episodes)
+
+    def by(key: Callable[[Episode], str | None]) -> dict[str, Any]:
+        parts = _grouped((episode for episode in episodes if key(episode) is not None), key)
+        return {name: _summary(parts[name], samples, scored) for name in sorted(parts)}
+
+    return {
+        "confidence": CONFIDENCE,
+        "overall": _summary(episodes, samples, scored),
+        "by_env": by(lambda episode: episode.env),
+        "by_task_type": by(lambda episode: episode.task_type),
+        "endings": dict(Counter(episode.ending for episode in episodes).most_common()),
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    overall = report["overall"]
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "tasks": lambda row: str(row["tasks"]),
+        "episodes": lambda row: str(row["episodes"]),
+    }
+    if overall["success"] is not None:
+        columns["success"] = lambda row: _shown(row["success"], ".1%")
+        columns[f"{report['confidence']:.0%} interval"] = lambda row: _range(row["interval"], ".1%")
+
+    def add(heading: str, form: str, key: str, k: str | None = None) -> None:
+        columns[heading] = lambda row: _shown(row[key] if k is None else row[key][k], form)
+
+    for k in list(overall["pass_at"])[1:] if overall["success"] is not None else ():
+        add(f"pass@{k}", ".1%", "pass_at", k)
+    if overall["score"] is not None:
+        add("score", ".3f", "score")
+    add("return", ".3f", "return")
+    if overall["success"] is None:
+        columns[f"{report['confidence']:.0%} interval"] = lambda row: _range(row["return_interval"], ".3f")
+    add("turns", ".1f", "turns")
+    add("tokens", ".1f", "tokens")
+    add("valid", ".1%", "valid")
+    rows = [("all", overall), *report["by_env"].items(), *report["by_task_type"].items()]
+    cells = [["", *columns]]
+    cells += [[printable(" ".join(name.split())), *(cell(row) for cell in columns.values())] for name, row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
+    endings = ", ".join(f"{count} {ending}" for ending, count in report["endings"].items())
+    return "\n".join([*lines, "", f"Endings: {endings}."])
+
+
+def _summary(episodes: Sequence[Episode], samples: int, scored: bool) -> dict[str, Any]:
+    by_task = _grouped(episodes, lambda episode: (episode.env, episode.task))
+    tasks = [[bool(one.success) for one in task] for task in by_task.values() if task[0].success is not None]
+    returns = defaultdict(list)
+    for episode, value in zip(episodes, scored_returns(episodes), strict=True):
+        returns[episode.env, episode.task].append(value)
+    turns = turns_of(episodes)
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {
+        "tasks": len(by_task),
+        "episodes": len(episodes),
+        "failed": sum(episode.failed for episode in episodes),
+        "success": fmean(won for task in tasks for won in task) if tasks else None,
+        "interval": list(success_interval(tasks)) if tasks else None,
+        "pass_at": {str(k): pass_at(tasks, k) for k in ks},
+        "score": fmean(episode.score or 0.0 for episode in episodes) if scored else None,
+        "return": fmean(value for task in returns.values() for value in task),
+        "return_interval": mean_interval(list(map(fmean, returns.values()))),
+        "turns": len(turns) / len(episodes),
+        "tokens": sum(len(turn.reply) for turn in turns) / len(episodes),
+        "valid": fmean(turn.valid for turn in turns) if turns else None,
+        "cut_off": fmean(turn.cut_off for turn in turns) if turns else None,
+    }
+
+
+def _grouped(episodes: Iterable[Episode], key: Callable[[Episode], Hashable]) -> dict[Any, list[Episode]]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[key(episode)].append(episode)
+    return groups
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _range(bounds: Sequence[float] | None, form: str) -> str:
+    return "-" if bounds is None else " to ".join(format(bound, form) for bound in bounds)

@@ -1,0 +1,1 @@
+"""What happens before the first step: checks, sizing, the smoke run and the servers."""

@@ -1,0 +1,211 @@
+"""Everything that can be checked before a model loads or a folder is made."""
+
+import importlib.util
+import inspect
+import re
+from pathlib import Path
+
+import torch
+import transformers
+
+from arl_kernels.adapters._transformers import head_options
+from arl_trainer.algorithms.plugins import check_plugins
+from arl_trainer.collect.demonstration_files import read_demonstrations
+from arl_trainer.collect.demonstrations import demonstrate
+from arl_trainer.collect.encoder import load_encoder
+from arl_trainer.collect.held_out import find_held_out
+from arl_trainer.collect.rewards import scorer
+from arl_trainer.collect.strata import strategy_prompt
+from arl_trainer.collect.tasks import every_source, training_sources
+from arl_trainer.config.files import replace
+from arl_trainer.config.schema import Config
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.launch import card, precision
+from arl_trainer.learner.megatron import support as megatron_support
+from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.player import Player
+from arl_trainer.runs.folder import RunFolder
+from arl_trainer.runs.sinks import check_sinks
+
+
+def check(config: Config, ranks: Ranks) -> tuple[Config, Pretrained]:
+    """Return the config with its defaults settled, and the model without its weights."""
+    transformers.logging.disable_progress_bar()
+    config = with_engine(config, ranks.device)
+    check_ranks(config, ranks)
+    check_packages(config)
+    check_sinks(config.run.sinks)
+    check_plugins(config)
+    pretrained = Pretrained.open(config.model.name)
+    config = resolve(config, pretrained, ranks.device)
+    check_learner(config, pretrained, ranks.device)
+    check_engine(config, pretrained, ranks)
+    return config, pretrained
+
+
+def with_engine(config: Config, device: torch.device) -> Config:
+    if config.rollout.engine != "auto":
+        return config
+    is_faster = device.type == "cuda" and importlib.util.find_spec("vllm") is not None
+    return replace(config, "rollout", engine="vllm" if is_faster or config.rollout.has_vllm_keys else "builtin")
+
+
+def check_ranks(config: Config, ranks: Ranks) -> None:
+    tp, pp = config.learner.tp, config.learner.pp
+    if ranks.size % (tp * pp):
+        raise UsageError(
+            f"learner.tp × learner.pp is {tp} × {pp} = {tp * pp}, which does not divide the {ranks.size} rank(s). "
+            f"Start {tp * pp} ranks or a multiple, as with torchrun --nproc-per-node {tp * pp}, or lower them."
+        )
+    if ranks.per_node % config.rollout.tp:
+        raise UsageError(
+            f"rollout.tp is {config.rollout.tp}, which does not divide the {ranks.per_node} rank(s) of a node."
+        )
+
+
+def check_packages(config: Config) -> None:
+    learner = config.learner
+    megatron = learner.backend == "megatron"
+    wanted = {
+        ("megatron", "megatron"): megatron,
+        ("vllm", "vllm"): config.rollout.engine == "vllm",
+        ("transformer_engine", "fp8"): megatron and learner.attention != "torch",
+        ("liger_kernel", "liger"): learner.liger,
+        ("peft", "lora"): learner.lora_rank > 0,
+        ("sentence_transformers", "strata"): config.algorithm.filter == "farthest-point",
+    }
+    for (module, extra), needed in wanted.items():
+        if needed:
+            check_installed(module, extra)
+
+
+def check_installed(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        advice = f"In arl-trainer's folder, run: pip install '.[{extra}]'"
+        if module == "transformer_engine":
+            advice += " --no-build-isolation. It needs cuDNN's headers, as docs/cluster.md shows."
+        raise UsageError(f"{module} is not installed. {advice}")
+
+
+def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Config:
+    """Check the model, and settle the defaults that depend on it or on the device."""
+    _check_architecture(pretrained)
+    for name in config.model.template_kwargs:
+        if not re.search(rf"\b{re.escape(name)}\b", str(pretrained.tokenizer.chat_template)):
+            raise UsageError(
+                f"The chat template of {pretrained.name} does not use {name}. Check model.template_kwargs."
+            )
+    config = with_engine(config, device)
+    model, rollout, limit = pretrained.config, config.rollout, pretrained.context
+    context = rollout.max_context or min(limit, rollout.cache_tokens, *_served_contexts(config))
+    if context > limit:
+        raise UsageError(f"rollout.max_context is {context}, but {pretrained.name} sees {limit} tokens. Lower it.")
+    if rollout.cache_tokens < context:
+        raise UsageError(f"rollout.cache_tokens is {rollout.cache_tokens}, but one turn may need {context}. Raise it.")
+    if config.model.dtype == "auto":
+        stored = RunFolder(Path(config.run.dir)).stored_config()  # a resumed run keeps its type
+        dtype = stored.model.dtype if stored else precision.automatic_dtype(config, model, device)
+        config = replace(config, "model", dtype=dtype)
+    if config.learner.fp8 != "none" and config.model.dtype == "float16":  # FP8 then runs only in the recomputation
+        config = replace(config, "learner", recompute=True)
+    if rollout.weights_via == "auto":
+        config = replace(config, "rollout", weights_via="nccl" if device.type == "cuda" else "folder")
+    lag = int(bool(rollout.urls)) if rollout.lag is None else rollout.lag
+    return replace(config, "rollout", max_context=context, lag=lag)
+
+
+def _served_contexts(config: Config) -> list[int]:
+    if not config.rollout.urls or importlib.util.find_spec("vllm") is None:
+        return []
+    from arl_trainer.engines.servers import served_contexts
+
+    return served_contexts(config.rollout.urls)
+
+
+def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
+    learner = config.learner
+    precision.check_dtype(config, pretrained.config)
+    if device.type == "cuda":
+        card.check(config, device)
+    if learner.backend == "megatron":
+        megatron_support.check_supported(config, pretrained)
+    elif learner.liger:
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+        if pretrained.config.model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+            raise UsageError(f"Liger has no layers for {pretrained.config.model_type}. Pass --learner.liger false.")
+    if device.type != "cuda" and (learner.liger or learner.attention != "torch"):
+        raise UsageError("No CUDA GPU was found. Pass --learner.liger false and --learner.attention torch.")
+
+
+def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
+    rollout = config.rollout
+    if rollout.urls:
+        from arl_trainer.engines.servers import check_servers
+
+        if rollout.weights_via == "nccl" and ranks.device.type != "cuda":
+            raise UsageError("rollout.weights_via is nccl, but no CUDA GPU was found. Pass folder.")
+        if ranks.is_first:
+            check_servers(config, pretrained)
+    elif rollout.engine == "vllm":
+        if (heads := pretrained.config.num_attention_heads) % rollout.tp:
+            raise UsageError(f"rollout.tp is {rollout.tp}, which does not divide the model's {heads} heads. Lower it.")
+        from arl_trainer.engines import vllm
+
+        vllm.check_supported(config)
+
+
+def check_tasks(player: Player, config: Config) -> None:
+    """Every environment of the mix, at every stage, and the demonstrations. It also tells the player the test tasks."""
+    assert config.rollout.max_context is not None
+    sources = every_source(config)
+    for game in player.look_with_retries([source.assign(0, 0) for source in dict.fromkeys(sources)]):
+        if game.ending == "failed":
+            raise UsageError(
+                f"The environment fails on task {game.assignment.task}:\n{game.episode().last_observation}"
+            )
+        if game.ending == "context_limit":
+            raise UsageError(
+                f"The first prompt has {len(game.prompt)} tokens and rollout.max_tokens is "
+                f"{config.rollout.max_tokens}, which is more than rollout.max_context, {config.rollout.max_context}. "
+                "Raise that, or shorten them."
+            )
+        if config.algorithm.writes_strategies:
+            needed = len(strategy_prompt(player.chat, game)) + config.algorithm.strategy_tokens
+            if needed > config.rollout.max_context:
+                raise UsageError(
+                    f"Asking for a strategy takes {needed} tokens with algorithm.strategy_tokens, which is more than "
+                    f"rollout.max_context, {config.rollout.max_context}. Raise that."
+                )
+    player.held_out = find_held_out(config, player)
+    if config.sft.steps and config.sft.source == "file":
+        read_demonstrations(player, sources[0].assign(0, 0), config)
+    elif config.sft.steps and config.sft.source != "self":
+        demonstrate(player, [source.assign(0, 0) for source in training_sources(config, 0)], config)
+
+
+def load_side_models(config: Config, device: torch.device) -> None:
+    """They stay loaded. A wrong name then shows before the policy loads."""
+    if config.reward.model is not None:
+        scorer(config.reward, config.model.dtype, device)
+    if config.algorithm.filter == "farthest-point":
+        load_encoder(config.algorithm.encoder, device)
+
+
+def _check_architecture(pretrained: Pretrained) -> None:
+    model_class, config = pretrained.model_class, pretrained.config
+    is_text_only = config.get_text_config() is config
+    is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
+    is_encoder = getattr(config, "is_encoder", False)
+    has_attention = hasattr(config, "num_attention_heads") and not is_recurrent and not is_encoder
+    has_cache = "cache" in inspect.signature(model_class.forward).parameters
+    if not (is_text_only and has_attention and has_cache):
+        raise UsageError(
+            f"{pretrained.name} ({config.model_type}) cannot be trained, which needs a text-only model with a cache of "
+            "keys and values. Choose another, such as Llama, Qwen2 or Qwen3."
+        )
+    try:
+        head_options(config)
+    except ValueError as error:
+        raise UsageError(f"{error} Choose another model.") from None

@@ -1,0 +1,137 @@
+"""Starts the vLLM servers that a config names, and keeps them for as long as this process lives."""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from urllib.parse import SplitResult, urlsplit
+
+import torch
+
+from arl_trainer.config.schema import Config
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.signals import requested_stop, stop_requests
+from arl_trainer.core.terminal import notify
+from arl_trainer.engines.client import LORA_VARIABLE, SERVE_FLAGS, Client, ServerDown
+from arl_trainer.engines.keys import KEY_VARIABLE, RequireKey, ensure_server_key
+from arl_trainer.launch import preflight, variables
+from arl_trainer.models.adapter import sends_adapter, vllm_lora_rank
+from arl_trainer.models.pretrained import Pretrained
+
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+START_SECONDS = 3600  # a server may first download its model, and compile
+STOP_SECONDS = 30
+
+
+def serve(config: Config, gpus: str | None, extra_flags: Sequence[str]) -> None:
+    urls = [url for url in config.rollout.urls if _is_on_this_node(url)]
+    if not urls:
+        raise UsageError("None of rollout.urls is an address of this node. Run `arl serve` on the servers' node.")
+    shares = _share_gpus(gpus, len(urls))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    config = preflight.resolve(config, Pretrained.open(config.model.name), device)
+    variables.set_defaults(config)
+    with stop_requests(), ExitStack() as stack:
+        servers = {
+            url: stack.enter_context(_started(config, urlsplit(url), share, extra_flags))
+            for url, share in zip(urls, shares, strict=True)
+        }
+
+        def goes_on() -> bool:
+            for url, server in servers.items():
+                if server.poll() is not None and not requested_stop():
+                    raise UsageError(f"The server for {url} ended with status {server.returncode}. Its log is above.")
+            return not requested_stop()
+
+        wait_for(urls, goes_on)
+        while goes_on():
+            time.sleep(0.2)
+
+
+def wait_for(urls: list[str], goes_on: Callable[[], bool] = lambda: True) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while goes_on():
+        with closing(Client(urls)) as client:  # anew, since the key may not have existed before
+            try:
+                client.call_all("health", method="GET")
+            except ServerDown:
+                if time.monotonic() > deadline:
+                    raise
+            else:
+                notify(f"Ready: {', '.join(urls)}")
+                return
+        time.sleep(1)
+
+
+def command(config: Config, address: SplitResult, gpus: int) -> list[str]:
+    flags = ["--host", str(address.hostname), "--port", str(address.port), *SERVE_FLAGS.split()]
+    flags += ["--dtype", config.model.dtype, "--max-model-len", str(config.rollout.max_context)]
+    flags += ["--tensor-parallel-size", str(max(1, gpus))]
+    flags += ["--middleware", f"{RequireKey.__module__}.{RequireKey.__name__}"]
+    if config.rollout.weights_via == "nccl":
+        flags += ["--weight-transfer-config", '{"backend": "nccl"}']
+    if sends_adapter(config):
+        flags += ["--enable-lora", "--max-lora-rank", str(vllm_lora_rank(config.learner.lora_rank))]
+    return [*VLLM, config.model.name, *flags]
+
+
+@contextmanager
+def _started(
+    config: Config, address: SplitResult, gpus: list[str], extra_flags: Sequence[str]
+) -> Iterator[subprocess.Popen[bytes]]:
+    # The key goes in a variable, since any user of the node can read a command line.
+    own = {KEY_VARIABLE: ensure_server_key(), "VLLM_SERVER_DEV_MODE": "1"}
+    if sends_adapter(config):
+        own[LORA_VARIABLE] = "1"
+    if gpus:
+        own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    defaults = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}  # a server's own ranks share its node
+    server = subprocess.Popen(
+        ["setpriv", "--pdeathsig", "TERM", *command(config, address, len(gpus)), *extra_flags],
+        env=defaults | dict(os.environ) | own,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield server
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(STOP_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _is_on_this_node(url: str) -> bool:
+    address = urlsplit(url)
+    if address.scheme != "http" or address.port is None or address.password or address.path.strip("/"):
+        raise UsageError(f"`arl serve` cannot start {url}. Write it as http://HOST:PORT, with no password or path.")
+    try:
+        family, *_, place = socket.getaddrinfo(address.hostname, address.port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UsageError(f"Something already listens at {url}. Stop it, or name another port.") from None
+        return False
+    return True
+
+
+def _share_gpus(listed: str | None, servers: int) -> list[list[str]]:
+    """By default each server gets one of the last GPUs, since torchrun takes the first."""
+    if listed is not None:
+        gpus = [gpu.strip() for gpu in listed.split(",") if gpu.strip()]
+    elif not (count := torch.cuda.device_count()):
+        return [[] for _ in range(servers)]
+    else:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = (visible.split(",") if visible else list(map(str, range(count))))[-servers:]
+    if not gpus or len(gpus) % servers:
+        raise UsageError(f"{len(gpus)} GPU(s) cannot be shared evenly by this node's {servers} server(s). Pass --gpus.")
+    each = len(gpus) // servers
+    return [gpus[first : first + each] for first in range(0, len(gpus), each)]

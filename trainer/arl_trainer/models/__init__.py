@@ -1,0 +1,1 @@
+"""What the trainer knows of a pretrained model, before and after its weights load."""

@@ -1,0 +1,51 @@
+"""A LoRA adapter on its way from the learner to an engine."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from arl_trainer.config.schema import Config
+from arl_trainer.core.errors import UsageError
+
+
+def sends_adapter(config: Config) -> bool:
+    """Merged into 16-bit weights, most of a small update would round away. In float32 it stays."""
+    return config.learner.lora_rank > 0 and config.model.dtype != "float32"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Adapter:
+    layers: dict[str, tuple[Tensor, Tensor]]  # by the linear layer's name: A [rank, in] and B [out, rank]
+    rank: int
+    alpha: int
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def save(self, folder: Path) -> None:
+        """In PEFT's format, which vLLM loads."""
+        tensors = {
+            f"base_model.model.{name}.lora_{letter}.weight": matrix.to("cpu", copy=True).contiguous()
+            for name, matrices in self.layers.items()
+            for letter, matrix in zip("AB", matrices, strict=True)
+        }
+        targets = sorted({name.rpartition(".")[2] for name in self.layers})
+        settings = {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "target_modules": targets}
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
+def vllm_lora_rank(rank: int) -> int:
+    """The smallest of vLLM's sizes that holds an adapter of this rank."""
+    from vllm.config.lora import MaxLoRARanks
+
+    offered = get_args(MaxLoRARanks)
+    if rank > max(offered):
+        raise UsageError(f"learner.lora_rank is {rank}, but vLLM takes at most {max(offered)}. Lower it.")
+    return int(min(size for size in offered if size >= rank))

@@ -1,0 +1,120 @@
+"""Reads a pretrained model's config and tokenizer, and writes the trained policy in the same form."""
+
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.models.architecture import without_weights
+from arl_trainer.models.weight_files import write_weights
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Pretrained:
+    name: str
+    config: Any
+    tokenizer: Any
+    generation: Any
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """Read everything but the weights."""
+        _check_folder(name)
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            place = "folder" if Path(name).is_dir() else "name on the Hugging Face hub (there is no such folder)"
+            cause = str(error).strip().splitlines()[0]
+            raise UsageError(f"model.name is {name}, which cannot be loaded. Check the {place}.\n{cause}") from None
+        if getattr(config, "quantization_config", None):
+            raise UsageError(f"{name} is quantized, so it cannot be trained. Choose its bf16 or float32 version.")
+        if tokenizer.chat_template is None:
+            raise UsageError(f"{name} has no chat template. Choose its instruction-tuned version, or save one with it.")
+        try:
+            generation = GenerationConfig.from_pretrained(name)
+        except OSError:  # the file is optional
+            generation = GenerationConfig.from_model_config(config)
+        return cls(name=name, config=config, tokenizer=tokenizer, generation=generation)
+
+    @property
+    def model_class(self) -> Any:
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UsageError(f"{self.name} is a {self.config.model_type} model, not a causal language model.")
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+
+    @property
+    def stop_ids(self) -> list[int]:
+        ids = self.generation.eos_token_id
+        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+    @property
+    def context(self) -> int:
+        """How many tokens the model can see."""
+        return int(getattr(self.config, "max_position_embeddings", None) or 2**31)
+
+    @property
+    def head_dim(self) -> int:
+        return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
+
+    @property
+    def kv_heads(self) -> int:
+        return int(getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads)
+
+    def shapes(self) -> dict[str, torch.Size]:
+        """Every parameter's name and shape, in the model's order. A tied head is left out."""
+        return {name: parameter.shape for name, parameter in without_weights(self.config).named_parameters()}
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        folder = self.name
+        if not Path(folder).is_dir():
+            folder = huggingface_hub.snapshot_download(self.name, allow_patterns=["model*.safetensors"])
+        return sorted(Path(folder).glob("model*.safetensors"))
+
+    def export(self, weights: Iterable[tuple[str, Tensor]], dtype: str, folder: Path) -> None:
+        """Write a model folder that Transformers and vLLM load as it is."""
+        write_weights(weights, folder)
+        config = copy.deepcopy(self.config)
+        config.dtype, config.architectures = dtype, [self.model_class.__name__]
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        self.generation.to_json_file(folder / "generation_config.json")
+
+
+def _check_folder(name: str) -> None:
+    path = Path(name)
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            hint = f"Did you mean {path / 'model'}?" if (path / "model").is_dir() else "Name a save_pretrained folder."
+            raise UsageError(f"model.name is {name}, a folder with no config.json. {hint}")
+        if not any(path.glob("model*.safetensors")):
+            raise UsageError(f"model.name is {name}, a folder with no model.safetensors. Save the weights there.")
+        _check_weight_files(path)
+    elif path.exists():
+        raise UsageError(f"model.name is {name}, a file. Name the model's folder.")
+    elif name.startswith((".", "/", "~")) or len(path.parts) > 2:
+        siblings = [str(config.parent) for config in path.parent.glob("*/config.json")]
+        hint = suggest(name, siblings) if siblings else "Name an existing folder, or a hub model as owner/name."
+        raise UsageError(f"model.name is {name}, but there is no such folder. {hint}")
+
+
+def _check_weight_files(folder: Path) -> None:
+    files, index = set(folder.glob("model*.safetensors")), folder / "model.safetensors.index.json"
+    try:
+        if index.exists():
+            files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        for file in files:
+            with safe_open(file, "pt"):  # reads the header, and compares it with the file's size
+                pass
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UsageError(f"The weights in {folder} are incomplete or damaged ({error}). Download them again.") from None

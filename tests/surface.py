@@ -14,7 +14,7 @@ from typing import Literal, get_args, get_origin
 from arl_envs import registry
 from arl_trainer import cli
 from arl_trainer.algorithms import plugins
-from arl_trainer.config import algorithm, schema
+from arl_trainer.config import algorithm, schema, sections
 from arl_trainer.config.files import recipes
 from arl_trainer.config.presets import PRESETS
 
@@ -35,7 +35,7 @@ def surface():
         yield from (
             f"key {key} takes {one}" for one in get_args(field.annotation) if get_origin(field.annotation) is Literal
         )
-    for table in (schema.MixedEnv, schema.Stage):
+    for table in (sections.MixedEnv, sections.Stage):
         yield from (f"{table.__name__} key {name}" for name in table.model_fields)
     named = {"preset": PRESETS, "recipe": recipes(), "filter": algorithm.FILTERS}
     named["estimator"] = algorithm.GROUP_ESTIMATORS + algorithm.TOKEN_ESTIMATORS

@@ -116,7 +116,8 @@ if __name__ == "__main__":
 
     ranks = Ranks.from_environment()
     with ranks.connected():
-        vllm = VllmEngine(*resolved(sys.argv[1], rollout__engine="vllm", rollout__sleep=True), ranks)
+        config, pretrained = resolved(sys.argv[1], rollout__engine="vllm", rollout__sleep=True)
+        vllm = VllmEngine(config.for_engine(), pretrained, ranks)
         check_contract(vllm, sys.argv[1])
         vllm.close()
     print("checked")

@@ -19,7 +19,8 @@ if __name__ == "__main__":
     settings = {"rollout__engine": "vllm", "rollout__sleep": True, "rollout__cache_tokens": tokens}
     ranks = Ranks.from_environment()
     with ranks.connected():
-        engine = VllmEngine(*resolved(sys.argv[1], **settings), ranks)
+        config, pretrained = resolved(sys.argv[1], **settings)
+        engine = VllmEngine(config.for_engine(), pretrained, ranks)
         for version in (1, 2):
             awake, _ = torch.cuda.mem_get_info()
             engine.sleep()

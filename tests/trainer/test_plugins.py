@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from arl_trainer.algorithms.plugins import call, check_plugins
 from arl_trainer.collect.rewards import Scorer, with_reward
-from arl_trainer.config.schema import RewardConfig
+from arl_trainer.config.sections import RewardConfig
 from tests.support.runs import assert_same_run, episodes, metrics, train, turn
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 from tests.trainer.test_algorithms import configured, episode

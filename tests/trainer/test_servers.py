@@ -77,7 +77,7 @@ def test_a_float16_server_takes_adapters(tiny_model, ranks, tmp_path):
     with vllm_server(tiny_model, *options, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as url:
         changes = {"rollout__engine": "vllm", "rollout__urls": url, "rollout__weights_via": "folder", **HALF_LORA}
         settings = resolved(tiny_model, run__dir=tmp_path, **changes)
-        check_servers(*settings)
+        check_servers(settings[0].for_engine(), settings[1])
         with open_engine(*settings, ranks) as engine:
             check_adapters(engine, tiny_model)
     assert not list(tmp_path.iterdir())

@@ -21,7 +21,7 @@ from megatron.core.transformer import utils
 from packaging.version import Version
 
 from arl_trainer.commands.doctor import PINS
-from arl_trainer.config.schema import LearnerConfig
+from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.launch import preflight
 from arl_trainer.learner.megatron import support, transformer_engine
@@ -51,7 +51,7 @@ def megatron_config(tiny_model, monkeypatch):
     def build(**learner):
         changes = {f"learner__{key}": value for key, value in learner.items()}
         config, pretrained = resolved(tiny_model, learner__backend="megatron", model__dtype="bfloat16", **changes)
-        return transformer_config(config, pretrained, torch.device("cpu"))
+        return transformer_config(config.for_network(), pretrained, torch.device("cpu"))
 
     return build
 
@@ -162,5 +162,6 @@ def test_a_second_run_in_a_process_may_choose_another_kernel(megatron_config, mo
 
 def test_fp8_refuses_widths_that_are_not_whole_blocks(tiny_model):
     layout = {"learner__backend": "megatron", "learner__attention": "flash", "learner__fp8": "mxfp8", "learner__tp": 2}
+    config, pretrained = resolved(tiny_model, **layout)
     with pytest.raises(UsageError, match="blocks of 32, but the feed-forward layer is 48 wide on each rank"):
-        support.check_supported(*resolved(tiny_model, **layout))
+        support.check_supported(config.for_network(), pretrained)

@@ -107,7 +107,7 @@ def test_compiled_flex_attention_matches_dense_attention(device, dtype, toleranc
 def packed_model(folder, **learner):
     config = resolved(save_tiny_model(folder / "plain"), model__dtype="float32")[0]
     config = replace(replace(config, "model", name=str(folder)), "learner", **learner)
-    return PackedModel(replace(config, "rollout", max_context=4096))
+    return PackedModel(replace(config, "rollout", max_context=4096).for_network())
 
 
 def gradient(model, batches, weights):

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from arl_trainer.algorithms import plugins
 from arl_trainer.collect.transcripts import fitted
-from arl_trainer.config.schema import Config, RewardConfig
+from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import RewardConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.records import Episode
 from arl_trainer.rollout.chat import Chat

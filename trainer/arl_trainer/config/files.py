@@ -17,7 +17,8 @@ from pydantic_core import ErrorDetails
 from arl_trainer.config import stored
 from arl_trainer.config.flags import assign, toml_value
 from arl_trainer.config.presets import PRESETS, length_defaults, preset_values
-from arl_trainer.config.schema import KEYS, SECTIONS, Config, MixedEnv, Stage
+from arl_trainer.config.schema import KEYS, SECTIONS, Config
+from arl_trainer.config.sections import MixedEnv, Stage
 from arl_trainer.config.stored import Raw
 from arl_trainer.core.errors import UsageError, suggest
 from arl_trainer.core.formats import FORMAT_VERSION, check_version

@@ -1,348 +1,35 @@
-"""Every config key. The docstrings become `arl train --help`."""
+"""The whole config, and the checks that span its sections. Only the layers that build a run take all of it."""
 
 from dataclasses import replace
-from itertools import accumulate
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Any, Self
 
-from pydantic import AnyHttpUrl, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import model_validator
 
 from arl_kernels import LossConfig
-from arl_kernels.arguments import LOWEST_TEMPERATURE
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
 from arl_trainer.config.presets import length_defaults
 from arl_trainer.config.section import (
-    Count,
-    NonNegative,
-    Positive,
     Section,
-    Switchable,
-    Whole,
-    comma_list,
     decay,
-    or_plugin,
+)
+from arl_trainer.config.sections import (
+    CheckpointConfig,
+    CurriculumConfig,
+    EngineConfig,
+    EnvConfig,
+    EvalConfig,
+    GuardConfig,
+    LearnerConfig,
+    ModelConfig,
+    NetworkConfig,
+    RewardConfig,
+    RolloutConfig,
+    RunConfig,
+    SftConfig,
 )
 
-CLONING_STEPS = 20
 MOST_EPISODES = 1_000_000  # that are held at one time
-
-HIGHEST_TEMPERATURE = 1e6
-
-
-class RunConfig(Section):
-    dir: str = ""
-    """The run folder. By default runs/RECIPE-PRESET-seedSEED."""
-    steps: Whole = 200
-    """RL steps. Raise it to extend a finished run."""
-    budget: Whole = 0
-    """Above 0 it replaces steps: RL gets as many whole steps as this many episodes pay for, after cloning's price."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the training tasks, the sampling and the minibatches."""
-    timeout_minutes: Count | None = None
-    """How long a rank waits for the others. By default an hour, plus the longest that an episode and its retry
-    may take."""
-    outage_seconds: NonNegative = 120.0
-    """How long an environment or a server that is down is waited for. After that the run saves, and ends."""
-    sinks: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(comma_list)] = []
-    """Trackers that also get the metrics: tensorboard, wandb or both. In a flag, separate them with commas."""
-
-
-class ModelConfig(Section):
-    name: Annotated[str, Field(min_length=1)]
-    """A Hugging Face hub name, or a folder."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the engine and the learner compute in. auto is the fastest type whose rounding stays inside the clip band.
-    float16 scales the loss. Master weights are float32."""
-    template_kwargs: dict[str, Any] = {}
-    """A table for the chat template, such as enable_thinking."""
-
-
-class MixedEnv(Section):
-    name: str
-    label: str | None = None
-    weight: Positive = 1.0
-    data: str | None = None
-    options: dict[str, Any] = {}
-    max_turns: Count | None = None
-
-
-class Stage(Section):
-    steps: Count
-    options: dict[str, Any] = {}
-    max_turns: Count | None = None
-
-
-class EnvConfig(Section):
-    name: str
-    """A built-in environment, path/to/file.py:Class or module:Class."""
-    data: str | None = None
-    """A path for an environment that reads data."""
-    max_turns: Count = 10
-    """An episode ends after this many replies."""
-    options: dict[str, Any] = {}
-    """A table for the environment's constructor."""
-    mix: list[MixedEnv] = []
-    """Further environments, as [[env.mix]] tables: name, and optionally weight, label, data, options and max_turns."""
-    weight: Positive = 1.0
-    """This environment's weight in the mix."""
-    workers: Annotated[Whole, Field(le=1024)] | None = None
-    """Worker processes for each rank's environments. By default its share of the cores, or 0 for fast built-in ones."""
-    timeout: Positive | None = None
-    """Seconds that a worker's reset or step may take. By default the environment's own, or 120."""
-    episodes_per_worker: Count | None = None
-    """The most episodes that a worker has in progress. By default the environment's own limit, or none."""
-
-    def members(self) -> dict[str, MixedEnv]:
-        """This environment and those mixed with it, by label."""
-        own = MixedEnv(name=self.name, weight=self.weight, data=self.data, options=self.options)
-        return {one.label or one.name.rpartition(":")[2]: one for one in (own, *self.mix)}
-
-    @model_validator(mode="after")
-    def _labels_differ(self) -> Self:
-        if len(self.members()) <= len(self.mix):
-            raise ValueError("Two environments of env.mix have one name. Give each a label, for its metrics.")
-        return self
-
-
-class CurriculumConfig(Section):
-    stages: list[Stage] = []
-    """[[curriculum.stages]] tables: steps, and options and max_turns that override [env]'s. The last stage goes on."""
-
-    def stage_at(self, step: int) -> int:
-        ends = list(accumulate(stage.steps for stage in self.stages))
-        return sum(step > end for end in ends[:-1])
-
-
-class RewardConfig(Section):
-    source: Annotated[str, or_plugin(("environment", "model", "judge"))] = "environment"
-    """What rewards a training episode: environment; model, a sequence classifier; judge, a chat model that is asked
-    a question; or file.py:function."""
-    model: str | None = None
-    """The reward model or the judge: a hub name, or a folder."""
-    question: str = "Did the agent complete the task? Answer yes or no."
-    """What the judge is asked. The reward is its probability of yes against no."""
-
-    @model_validator(mode="after")
-    def _has_a_model(self) -> Self:
-        if self.model is None and self.source in ("model", "judge"):
-            raise ValueError(f"reward.source is {self.source}, but none is named. Pass --reward.model NAME.")
-        if self.model is not None and self.source not in ("model", "judge"):
-            raise ValueError("reward.model is set, but not used. Pass --reward.source model, or judge.")
-        return self
-
-
-class RolloutConfig(Section):
-    engine: Literal["auto", "builtin", "vllm"] = "auto"
-    """What generates. auto is vllm on a GPU if vLLM is installed, or if one of its own keys is set."""
-    tp: Count = 1
-    """How many ranks share one colocated vLLM engine."""
-    sleep: bool = False
-    """Colocated vLLM frees its weights and its cache while the learner trains."""
-    urls: Annotated[list[str], BeforeValidator(comma_list)] = []
-    """vLLM servers that generate in place of a colocated engine. In a flag, separate them with commas."""
-    lag: Annotated[Whole, Field(le=100)] | None = None
-    """How many steps the servers play ahead, while the learner trains. By default 1 with servers."""
-    weights_via: Literal["auto", "nccl", "folder"] = "auto"
-    """How weights reach the servers. folder needs run.dir on shared storage; auto is nccl on GPUs."""
-    tasks: Count = 16
-    """Tasks in a step's batch."""
-    group_size: Count = 8
-    """Episodes of each task."""
-    max_tokens: Count = 512
-    """The limit of one reply."""
-    max_context: Count | None = None
-    """The limit of a prompt and its reply. By default the model's own, as far as the KV cache and the servers allow."""
-    temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE, le=HIGHEST_TEMPERATURE)] = 1.0
-    """For sampling, and for every log-prob in the loss."""
-    context: Literal["window", "history"] = "window"
-    """window builds a new prompt for each turn; history appends to one chat."""
-    window: Whole = 2
-    """How many earlier turns a window prompt quotes."""
-    keep_task: bool = True
-    """Where the environment gives no info["task"], its first observation stays in every window prompt."""
-    tags: bool = True
-    """Replies are <think>…</think><action>…</action>. Without tags, a reply is the bare action."""
-    lowercase: bool = False
-    """Lower-case each action before the environment sees it."""
-    system: str | None = None
-    """The system prompt, or "" for none. By default the environment's instructions and the reply format."""
-    template: str | None = None
-    """A Jinja template for the user message, over task, observation, actions, history and turn."""
-    show_actions: bool = True
-    """Put the environment's list of actions in the prompt."""
-    cache_tokens: Annotated[Count, Field(le=2**26)] = 65536
-    """The size of each engine's KV cache."""
-
-    @property
-    def has_vllm_keys(self) -> bool:
-        return bool(self.urls or self.tp > 1 or self.sleep)
-
-    @model_validator(mode="after")
-    def _engine_settings_agree(self) -> Self:
-        if self.engine == "builtin" and self.has_vllm_keys:
-            raise ValueError("rollout.urls, rollout.tp and rollout.sleep are vLLM's. Pass --rollout.engine vllm.")
-        if self.urls and (self.tp > 1 or self.sleep):
-            raise ValueError("rollout.tp and rollout.sleep are for a colocated engine. Unset them, or rollout.urls.")
-        if self.lag and not self.urls:
-            raise ValueError("rollout.lag needs servers that play while the learner trains. Set rollout.urls.")
-        for url in self.urls:
-            try:
-                AnyHttpUrl(url)
-            except ValidationError:
-                raise ValueError(f"rollout.urls holds {url!r}. Write each as http://HOST:PORT.") from None
-        return self
-
-
-class LearnerConfig(Section):
-    backend: Literal["transformers", "megatron"] = "transformers"
-    """What trains."""
-    tp: Count = 1
-    """Megatron's tensor-parallel size."""
-    pp: Count = 1
-    """Megatron's pipeline-parallel size. The ranks that tp × pp leaves over are data-parallel."""
-    fsdp: bool = False
-    """Shard the transformers learner's weights, gradients and optimizer over the ranks."""
-    attention: Literal["torch", "flash", "cudnn"] = "torch"
-    """The attention kernel. Under Megatron, flash and cudnn run through Transformer Engine's layers."""
-    fp8: Literal["none", "mxfp8", "blockwise"] = "none"
-    """Megatron's FP8 recipe for the linear layers: mxfp8 on B200, blockwise on H100. In float16 it computes only the
-    gradient, and turns recompute on."""
-    kernels: Literal["auto", "torch"] = "auto"
-    """What computes log-probs and the loss: auto is the Triton kernels on a GPU, and the C++ ones on a CPU."""
-    liger: bool = False
-    """Use Liger's SwiGLU, and under transformers also its norm and RoPE."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
-    offload: bool = False
-    """Keep the optimizer and the reference in host memory while the engine generates."""
-    lora_rank: Annotated[Whole, Field(le=4096)] = 0
-    """Above 0, the transformers learner trains LoRA adapters of this rank on every linear layer."""
-    lora_alpha: Count = 32
-    """The adapters are scaled by lora_alpha / lora_rank."""
-    lr: NonNegative = 1e-6
-    """AdamW's learning rate."""
-    critic_lr: NonNegative = 1e-5
-    """The critic's learning rate, which follows the same schedule."""
-    warmup_steps: Whole = 0
-    """The learning rate rises linearly over this many RL steps."""
-    decay_steps: Whole = 0
-    """The learning rate falls linearly to a tenth by this RL step, and stays there. With 0 it is constant."""
-    weight_decay: NonNegative = 0.01
-    """AdamW's weight decay, on matrices only."""
-    max_grad_norm: Positive = 1.0
-    """The gradient is clipped to this norm."""
-    pack_tokens: Count = 4096
-    """The tokens of one forward pass, which bound its memory. A longer turn gets its own, and recomputes its layers."""
-
-    @model_validator(mode="after")
-    def _backend_has_these(self) -> Self:
-        given = {
-            "megatron": {"tp": self.tp > 1, "pp": self.pp > 1, "fp8": self.fp8 != "none"}
-            | {"attention": self.attention == "cudnn"},
-            "transformers": {"fsdp": self.fsdp, "lora_rank": self.lora_rank > 0},
-        }
-        for backend, keys in given.items():
-            for key in filter(keys.get, keys) if backend != self.backend else ():
-                raise ValueError(
-                    f"learner.{key} is {getattr(self, key)}, which {self.backend} lacks. "
-                    f"Pass --learner.backend {backend}."
-                )
-        if self.fp8 != "none" and self.attention == "torch":
-            raise ValueError("learner.fp8 needs Transformer Engine's layers. Pass --learner.attention flash, or cudnn.")
-        return self
-
-    def schedule(self, step: int) -> float:
-        """What multiplies the learning rates."""
-        return min(1, step / (self.warmup_steps + 1)) * decay(step, self.decay_steps)
-
-
-class SftConfig(Section):
-    steps: Whole = 0
-    """Steps of behaviour cloning before RL. If this is left out and another key of [sft] is set, it is 20."""
-    source: Literal["expert", "format", "self", "file"] = "expert"
-    """expert clones the environment's expert; format, every listed action, which teaches the format alone; self, the
-    model's own best rollouts; file, sft.data."""
-    data: str | None = None
-    """A file of demonstrations: JSON Lines, JSON, CSV or Parquet."""
-    episodes: Count = 16
-    """Demonstrations in each step."""
-    demonstrations: Whole = 0
-    """Above 0, the steps go round this many demonstrations. Otherwise each is new, or the whole file is used."""
-    price: NonNegative = 10.0
-    """What a demonstration costs of run.budget, in episodes."""
-    best_of: Count = 8
-    """For self: each demonstration is the best of this many rollouts of its task."""
-    min_return: Switchable = None
-    """For self: the return that a task's best rollout needs. By default it must win, or beat another."""
-    lr: NonNegative = 1e-5
-    """The learning rate while cloning."""
-
-    @property
-    def wanted(self) -> int:
-        """How many different demonstrations the steps can use."""
-        return min(self.demonstrations or self.steps * self.episodes, self.steps * self.episodes)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_source_asks_for_cloning(cls, given: Any) -> Any:
-        return {"steps": CLONING_STEPS} | given if isinstance(given, dict) and given else given
-
-    @model_validator(mode="after")
-    def _file_is_named(self) -> Self:
-        if self.source == "file" and self.data is None:
-            raise ValueError("sft.source is file, but none is named. Pass --sft.data PATH.")
-        if self.source != "file" and self.data is not None:
-            raise ValueError(f"sft.data is set, but sft.source is {self.source}. Pass --sft.source file.")
-        return self
-
-
-class EvalConfig(Section):
-    every: Whole = 10
-    """Steps between evaluations. Step 0 and the last step are always evaluated, and with 0 only they are."""
-    episodes: Count = 128
-    """How many test tasks are drawn from the split. If it has fewer, all are played, and equally often."""
-    samples: Count = 1
-    """Episodes of each test task. Above 1, pass@k is logged too."""
-    split: str = "test"
-    """The environment's split to evaluate on."""
-    data: str | None = None
-    """Replaces env.data. A file is all for testing, and each of its tasks is played."""
-    validation_split: str = "train"
-    """The split whose tasks pick RUN/best. It cannot be the one that is reported."""
-    options: dict[str, Any] = {}
-    """A table that overrides env.options, to test on other tasks than training has."""
-    max_turns: Count | None = None
-    """Replaces env.max_turns."""
-    temperature: Annotated[float, Field(ge=0, le=HIGHEST_TEMPERATURE)] = 0.6
-    """0 takes the likeliest token."""
-
-    @model_validator(mode="after")
-    def _best_is_not_picked_on_the_test(self) -> Self:
-        if self.validation_split != "train" and self.validation_split == self.split and self.data is None:
-            raise ValueError(
-                f"eval.split and eval.validation_split are both {self.split}, but the tasks that pick the best policy "
-                "flatter it. Name another split for one of them."
-            )
-        if 0 < self.temperature < LOWEST_TEMPERATURE:
-            raise ValueError(
-                f"eval.temperature is {self.temperature}, too low to divide by. For greedy replies, pass 0."
-            )
-        return self
-
-
-class CheckpointConfig(Section):
-    every: Whole = 10
-    """Steps between checkpoints. The last step is always saved, and with 0 only it is."""
-    keep: Count = 2
-    """How many of the newest checkpoints stay. So does the last healthy one."""
-
-
-class GuardConfig(Section):
-    action: Literal["warn", "stop", "rollback"] = "warn"
-    """What follows a collapse. rollback returns to the last healthy checkpoint, with a lower learning rate."""
-    max_rollbacks: Count = 3
-    """After this many, a collapse stops the run."""
-    lr_factor: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """Each rollback multiplies the learning rates by this."""
 
 
 class Config(Section):
@@ -425,6 +112,34 @@ class Config(Section):
     def episodes_per_step(self) -> int:
         strategies = self.algorithm.strategies if self.algorithm.writes_strategies else 1
         return self.rollout.tasks * self.rollout.group_size * strategies
+
+    @property
+    def sends_adapter(self) -> bool:
+        """Merged into 16-bit weights, most of a small LoRA update would round away. In float32 it stays."""
+        return self.learner.lora_rank > 0 and self.model.dtype != "float32"
+
+    def for_network(self) -> NetworkConfig:
+        """The learner's part. The defaults that depend on the model must have been resolved."""
+        assert self.rollout.max_context is not None
+        return NetworkConfig(
+            model=self.model,
+            learner=self.learner,
+            max_context=self.rollout.max_context,
+            seed=self.run.seed,
+            needs_reference=self.algorithm.needs_reference,
+        )
+
+    def for_engine(self) -> EngineConfig:
+        """The engine's part. The defaults that depend on the model must have been resolved."""
+        assert self.rollout.max_context is not None
+        return EngineConfig(
+            model=self.model,
+            rollout=self.rollout,
+            max_context=self.rollout.max_context,
+            adapter_rank=self.learner.lora_rank if self.sends_adapter else 0,
+            outage_seconds=self.run.outage_seconds,
+            scratch_folder=Path(self.run.dir),
+        )
 
     def affordable_steps(self) -> int:
         sft = self.sft

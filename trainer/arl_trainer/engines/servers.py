@@ -11,12 +11,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import EngineConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.engines.base import Completion, Request, every_tensor
 from arl_trainer.engines.client import LORA_VARIABLE, Client
-from arl_trainer.models.adapter import Adapter, sends_adapter
+from arl_trainer.models.adapter import Adapter
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.models.weight_files import write_weights
 
@@ -33,7 +33,7 @@ def served_contexts(urls: list[str]) -> list[int]:
     return []
 
 
-def check_servers(config: Config, pretrained: Pretrained) -> None:
+def check_servers(config: EngineConfig, pretrained: Pretrained) -> None:
     client = Client(config.rollout.urls)
     try:
         reports = client.call_all(_INFO, method="GET")
@@ -49,11 +49,11 @@ def check_servers(config: Config, pretrained: Pretrained) -> None:
         lora_rank = (report["vllm_config"]["lora_config"] or {}).get("max_lora_rank", 0)
         wrong = {
             f"--dtype {config.model.dtype}": settings["dtype"].removeprefix("torch.") != config.model.dtype,
-            f"{LORA_VARIABLE}=1, --enable-lora and a --max-lora-rank of {config.learner.lora_rank} or more": (
-                sends_adapter(config) and lora_rank < config.learner.lora_rank
+            f"{LORA_VARIABLE}=1, --enable-lora and a --max-lora-rank of {config.adapter_rank} or more": (
+                lora_rank < config.adapter_rank
             ),
             "--logprobs-mode processed_logprobs": settings["logprobs_mode"] != "processed_logprobs",
-            f"--max-model-len {config.rollout.max_context}": settings["max_model_len"] < config.rollout.max_context,
+            f"--max-model-len {config.max_context}": settings["max_model_len"] < config.max_context,
             """--weight-transfer-config '{"backend": "nccl"}'""": config.rollout.weights_via == "nccl"
             and (report["vllm_config"]["weight_transfer_config"] or {}).get("backend") != "nccl",
         }
@@ -87,13 +87,13 @@ class FolderTransfer:
 
 
 class ServerEngine:
-    def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
+    def __init__(self, config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> None:
         self.team_size, self._leads, self._shapes = ranks.size, ranks.is_first, pretrained.shapes()
-        self._client, self._version = Client(config.rollout.urls, config.run.outage_seconds), 0
+        self._client, self._version = Client(config.rollout.urls, config.outage_seconds), 0
         self._running: set[asyncio.Task[Completion]] = set()
-        self._adapter_folder = Path(config.run.dir).resolve() / ".adapter"
+        self._adapter_folder = config.scratch_folder.resolve() / ".adapter"
         self._has_adapter = False
-        self._transfer: Transfer = FolderTransfer(self._client, Path(config.run.dir) / ".weights")
+        self._transfer: Transfer = FolderTransfer(self._client, config.scratch_folder / ".weights")
         if config.rollout.weights_via == "nccl":
             from arl_trainer.engines.nccl import NcclTransfer
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import EngineConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.engines.base import Completion, Request, every_tensor
-from arl_trainer.models.adapter import Adapter, sends_adapter, vllm_lora_rank
+from arl_trainer.models.adapter import Adapter, vllm_lora_rank
 from arl_trainer.models.pretrained import Pretrained
 
 # vLLM reads these when it is imported.
@@ -36,20 +36,20 @@ from vllm.sampling_params import RequestOutputKind  # noqa: E402
 SPARE_TOKENS = 256  # vLLM keeps one cache block for itself, and rounds the rest down
 
 
-def check_supported(config: Config) -> None:
+def check_supported(config: EngineConfig) -> None:
     _lora_options(config)
     if current_platform.is_unspecified():
         raise UsageError("The installed vLLM finds no device that it supports. Pass --rollout.engine builtin.")
 
 
-def _lora_options(config: Config) -> dict[str, Any]:
-    if not sends_adapter(config):
+def _lora_options(config: EngineConfig) -> dict[str, Any]:
+    if not config.adapter_rank:
         return {}
-    return {"enable_lora": True, "max_lora_rank": vllm_lora_rank(config.learner.lora_rank)}
+    return {"enable_lora": True, "max_lora_rank": vllm_lora_rank(config.adapter_rank)}
 
 
 class VllmEngine:
-    def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
+    def __init__(self, config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> None:
         model, dtype = pretrained.config, getattr(torch, config.model.dtype)
         self.team_size, self._sleeps, self.asleep = config.rollout.tp, config.rollout.sleep, False
         kv_heads = max(1, pretrained.kv_heads // self.team_size)
@@ -61,7 +61,7 @@ class VllmEngine:
             tensor_parallel_size=self.team_size,
             enable_sleep_mode=self._sleeps and current_platform.is_sleep_mode_available(),
             skip_tokenizer_init=True,
-            max_model_len=config.rollout.max_context,
+            max_model_len=config.max_context,
             kv_cache_memory_bytes=(config.rollout.cache_tokens + SPARE_TOKENS) * token_bytes,
             gpu_memory_utilization=0.05,  # with the cache's size given, only the share that must be free at the start
             enable_prefix_caching=True,

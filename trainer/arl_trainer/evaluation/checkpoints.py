@@ -9,7 +9,6 @@ from torch import Tensor
 
 from arl_trainer.config.schema import Config
 from arl_trainer.engines.base import Engine
-from arl_trainer.models.adapter import sends_adapter
 from arl_trainer.models.pretrained import Pretrained
 
 
@@ -25,7 +24,7 @@ def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> Non
     from arl_trainer.learner.transformers import lora
     from arl_trainer.learner.transformers.model import PackedModel
 
-    model = PackedModel(config)
+    model = PackedModel(config.for_network())
     named = dict(model.lm.named_parameters())
     trained = {name: torch.empty_like(one, dtype=model.dtype) for name, one in named.items() if one.requires_grad}
     dcp.load({"policy": trained}, checkpoint_id=folder)
@@ -33,7 +32,7 @@ def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> Non
     def whole(name: str) -> Tensor:
         return trained.get(name, named[name]).detach().to(model.dtype)
 
-    if sends_adapter(config):
+    if config.sends_adapter:
         adapter = lora.adapter_of(model.lm, whole, config.learner)
         engine.load_adapter(lora.base_weights(model.lm, whole), adapter, version=0)
     else:
@@ -52,7 +51,7 @@ def _from_megatron(
     parallel_state.initialize_model_parallel(1, 1)
     try:
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        model = build_model(config, pretrained, device).requires_grad_(False)
+        model = build_model(config.for_network(), pretrained, device).requires_grad_(False)
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         wanted = {"policy": model.sharded_state_dict(metadata={"dp_cp_group": group})}
         load_weights(model, dist_checkpointing.load(wanted, str(folder))["policy"])

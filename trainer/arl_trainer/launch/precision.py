@@ -6,7 +6,8 @@ import torch
 
 from arl_kernels.backward import cpu_has_bf16
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.config.schema import Config, RolloutConfig
+from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core.errors import UsageError
 
 NARROW_BAND = 0.05  # bfloat16's rounding moves a short turn's ratio by up to about this much

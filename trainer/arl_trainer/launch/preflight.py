@@ -129,7 +129,7 @@ def check_learner(config: Config, pretrained: Pretrained, device: torch.device) 
     if device.type == "cuda":
         card.check(config, device)
     if learner.backend == "megatron":
-        megatron_support.check_supported(config, pretrained)
+        megatron_support.check_supported(config.for_network(), pretrained)
     elif learner.liger:
         from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
@@ -147,13 +147,13 @@ def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         if rollout.weights_via == "nccl" and ranks.device.type != "cuda":
             raise UsageError("rollout.weights_via is nccl, but no CUDA GPU was found. Pass folder.")
         if ranks.is_first:
-            check_servers(config, pretrained)
+            check_servers(config.for_engine(), pretrained)
     elif rollout.engine == "vllm":
         if (heads := pretrained.config.num_attention_heads) % rollout.tp:
             raise UsageError(f"rollout.tp is {rollout.tp}, which does not divide the model's {heads} heads. Lower it.")
         from arl_trainer.engines import vllm
 
-        vllm.check_supported(config)
+        vllm.check_supported(config.for_engine())
 
 
 def check_tasks(player: Player, config: Config) -> None:

@@ -20,7 +20,7 @@ from arl_trainer.core.terminal import notify
 from arl_trainer.engines.client import LORA_VARIABLE, SERVE_FLAGS, Client, ServerDown
 from arl_trainer.engines.keys import KEY_VARIABLE, RequireKey, ensure_server_key
 from arl_trainer.launch import preflight, variables
-from arl_trainer.models.adapter import sends_adapter, vllm_lora_rank
+from arl_trainer.models.adapter import vllm_lora_rank
 from arl_trainer.models.pretrained import Pretrained
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
@@ -75,7 +75,7 @@ def command(config: Config, address: SplitResult, gpus: int) -> list[str]:
     flags += ["--middleware", f"{RequireKey.__module__}.{RequireKey.__name__}"]
     if config.rollout.weights_via == "nccl":
         flags += ["--weight-transfer-config", '{"backend": "nccl"}']
-    if sends_adapter(config):
+    if config.sends_adapter:
         flags += ["--enable-lora", "--max-lora-rank", str(vllm_lora_rank(config.learner.lora_rank))]
     return [*VLLM, config.model.name, *flags]
 
@@ -86,7 +86,7 @@ def _started(
 ) -> Iterator[subprocess.Popen[bytes]]:
     # The key goes in a variable, since any user of the node can read a command line.
     own = {KEY_VARIABLE: ensure_server_key(), "VLLM_SERVER_DEV_MODE": "1"}
-    if sends_adapter(config):
+    if config.sends_adapter:
         own[LORA_VARIABLE] = "1"
     if gpus:
         own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

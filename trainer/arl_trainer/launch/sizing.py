@@ -6,7 +6,6 @@ import torch
 
 from arl_kernels.schedule import GPU_WORKSPACE_BYTES
 from arl_trainer.config.schema import Config
-from arl_trainer.models.adapter import sends_adapter
 from arl_trainer.models.pretrained import Pretrained
 
 OVERHEAD_BYTES = 3 << 30  # CUDA's context, NCCL's buffers and fragmentation
@@ -62,7 +61,7 @@ def _engine(config: Config, pretrained: Pretrained, model_bytes: int, size: int)
     if rollout.urls:
         return 0, 0
     shares_weights = rollout.engine == "builtin" and learner.backend == "transformers" and not learner.fsdp
-    if learner.lora_rank and not sends_adapter(config):
+    if learner.lora_rank and not config.sends_adapter:
         shares_weights = False
     token_bytes = 2 * pretrained.config.num_hidden_layers * pretrained.kv_heads * pretrained.head_dim * size
     return 0 if shares_weights else model_bytes / rollout.tp, rollout.cache_tokens * token_bytes / rollout.tp

@@ -8,13 +8,7 @@ from typing import get_args
 from safetensors.torch import save_file
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
-
-
-def sends_adapter(config: Config) -> bool:
-    """Merged into 16-bit weights, most of a small update would round away. In float32 it stays."""
-    return config.learner.lora_rank > 0 and config.model.dtype != "float32"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -17,7 +17,6 @@ from arl_trainer.engines.base import Engine
 from arl_trainer.env_pool.pool import Limits, Pool
 from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.network import Network
-from arl_trainer.models.adapter import sends_adapter
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.player import Player
@@ -56,7 +55,7 @@ class Parts:
     def publish(self, version: int) -> None:
         self.learner.rest()
         engine = self.collector.engine
-        if sends_adapter(self.collector.config):
+        if self.collector.config.sends_adapter:
             send = partial(engine.load_adapter, *self.learner.policy.base_and_adapter(), version=version)
         else:
             send = partial(engine.load_weights, self.learner.weights(), version=version)
@@ -112,12 +111,12 @@ def open_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> Iterato
     if config.rollout.urls:
         from arl_trainer.engines.servers import ServerEngine
 
-        with closing(ServerEngine(config, pretrained, ranks)) as servers:
+        with closing(ServerEngine(config.for_engine(), pretrained, ranks)) as servers:
             yield servers
     elif config.rollout.engine == "vllm":
         from arl_trainer.engines.vllm import VllmEngine
 
-        engine = VllmEngine(config, pretrained, ranks)
+        engine = VllmEngine(config.for_engine(), pretrained, ranks)
         try:
             yield engine
         except BaseException:
@@ -140,10 +139,10 @@ def build_learner(config: Config, pretrained: Pretrained, ranks: Ranks) -> Learn
         if config.learner.backend == "megatron":
             from arl_trainer.learner.megatron.network import MegatronNetwork
 
-            return MegatronNetwork(config, pretrained, ranks, critic=critic)
+            return MegatronNetwork(config.for_network(), pretrained, ranks, critic=critic)
         from arl_trainer.learner.transformers.network import TransformersNetwork
 
-        return TransformersNetwork(config, ranks, critic=critic)
+        return TransformersNetwork(config.for_network(), ranks, critic=critic)
 
     policy = network(critic=False)
     critic = network(critic=True) if config.algorithm.needs_critic else None

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.megatron import transformer_engine
 from arl_trainer.models.pretrained import Pretrained
@@ -58,7 +58,9 @@ class PackedAttention(torch.nn.Module):
         return torch.cat([result[0].transpose(0, 1) for result in results])
 
 
-def build_model(config: Config, pretrained: Pretrained, device: torch.device, *, critic: bool = False) -> HeadlessGPT:
+def build_model(
+    config: NetworkConfig, pretrained: Pretrained, device: torch.device, *, critic: bool = False
+) -> HeadlessGPT:
     source, transformer = pretrained.config, transformer_config(config, pretrained, device)
     if config.learner.liger:
         mlp.bias_swiglu_impl = _liger_swiglu
@@ -71,7 +73,7 @@ def build_model(config: Config, pretrained: Pretrained, device: torch.device, *,
         layers,
         # Every TP size divides the key-value heads, so a checkpoint has one shape in all layouts.
         vocab_size=source.vocab_size + -source.vocab_size % (VOCAB_MULTIPLE * source.num_key_value_heads),
-        max_sequence_length=config.rollout.max_context,
+        max_sequence_length=config.max_context,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=source.tie_word_embeddings and not critic,
@@ -107,7 +109,7 @@ def _torch_layers(transformer: Any) -> Any:
     return TransformerBlockSubmodules([layer] * count, layer_norm=Norm)
 
 
-def transformer_config(config: Config, pretrained: Pretrained, device: torch.device) -> Any:
+def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: torch.device) -> Any:
     source, dtype = pretrained.config, getattr(torch, config.model.dtype)
     recomputation = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(

@@ -15,7 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.learner.head import OutputLayer
@@ -29,7 +29,7 @@ from arl_trainer.models.pretrained import Pretrained
 
 
 class MegatronNetwork(Network):
-    def __init__(self, config: Config, pretrained: Pretrained, ranks: Ranks, *, critic: bool = False) -> None:
+    def __init__(self, config: NetworkConfig, pretrained: Pretrained, ranks: Ranks, *, critic: bool = False) -> None:
         if not critic:  # which is built second, in the policy's groups
             parallel_state.destroy_model_parallel()  # left by an earlier run in this process
             transformer_engine.claim_variables()
@@ -59,7 +59,7 @@ class MegatronNetwork(Network):
         if not critic:  # which gets its weights from the policy or from a checkpoint
             self._map = WeightMap(self._policy, pretrained)
             self._map.load()  # before the optimizer copies its master weights
-        if config.algorithm.needs_reference and not critic:
+        if config.needs_reference and not critic:
             self._reference = build_model(config, pretrained, self.device).requires_grad_(False)
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)

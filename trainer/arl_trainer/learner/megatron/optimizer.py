@@ -8,13 +8,13 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.megatron.shifted_state import Slot
 
 
 class Optimizer:
-    def __init__(self, config: Config, model: Any) -> None:
+    def __init__(self, config: NetworkConfig, model: Any) -> None:
         _keep_bucket_padding(model)
         self._buffers = model.buffers
         self._max_grad_norm = config.learner.max_grad_norm

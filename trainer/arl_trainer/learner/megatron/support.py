@@ -2,7 +2,7 @@
 
 import torch
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.models.pretrained import Pretrained
 
@@ -13,7 +13,7 @@ FP8_PACK_MULTIPLE = 128  # each sequence-parallel shard is then whole blocks, an
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-def check_supported(config: Config, pretrained: Pretrained) -> None:
+def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
     if reason := _unsupported_feature(pretrained):
         raise UsageError(
             f"The Megatron learner cannot run {pretrained.name}: {reason}. Pass --learner.backend transformers."
@@ -43,7 +43,7 @@ def check_supported(config: Config, pretrained: Pretrained) -> None:
         transformer_engine.check_usable(learner)
 
 
-def _check_fp8_shapes(config: Config, pretrained: Pretrained) -> None:
+def _check_fp8_shapes(config: NetworkConfig, pretrained: Pretrained) -> None:
     model, learner = pretrained.config, config.learner
     heads = model.num_attention_heads
     widths = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.enums import AttnBackend
 
-from arl_trainer.config.schema import LearnerConfig
+from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
 
 # Left to itself, Transformer Engine takes cuDNN on Hopper and Blackwell even where flash-attn is installed.

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arl_trainer.config.schema import Config, LearnerConfig
+from arl_trainer.config.sections import LearnerConfig, NetworkConfig
 from arl_trainer.models.adapter import Adapter
 
 
-def add_adapters(model: Any, config: Config) -> None:
+def add_adapters(model: Any, config: NetworkConfig) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     settings = LoraConfig(r=config.learner.lora_rank, lora_alpha=config.learner.lora_alpha, target_modules="all-linear")
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.run.seed)  # the same start on every rank
+        torch.default_generator.manual_seed(config.seed)  # the same start on every rank
         inject_adapter_in_model(settings, model)
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arl_kernels.adapters._transformers import head_options
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.network import HeadFunction
@@ -25,11 +25,10 @@ from arl_trainer.models.architecture import own_attention, tree_obstacle
 class PackedModel(torch.nn.Module):
     """The head runs inside `forward`, since FSDP2 keeps the output weight whole only there."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        assert config.rollout.max_context is not None
         architecture = AutoConfig.from_pretrained(config.model.name)
-        obstacle = tree_obstacle(architecture, config.rollout.max_context)
+        obstacle = tree_obstacle(architecture, config.max_context)
         self.note = obstacle and (
             f"{config.model.name} {obstacle}, so it runs one sequence at a time, and a group shares no prefix."
         )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
@@ -25,7 +25,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TransformersNetwork(Network):
-    def __init__(self, config: Config, ranks: Ranks, *, critic: bool = False) -> None:
+    def __init__(self, config: NetworkConfig, ranks: Ranks, *, critic: bool = False) -> None:
         self.device, self._settings = ranks.device, config.learner
         self._model = PackedModel(config)
         self.note = self._model.note
@@ -43,7 +43,7 @@ class TransformersNetwork(Network):
         self._parameters = (Sharded if config.learner.fsdp else Replicated)(self._model, self.device)
         self._masters = self._parameters.masters
         # The reference is a second set of the trainable values, swapped in for its pass. Under LoRA it is small.
-        frozen = self._parameters.trainable if config.algorithm.needs_reference and not critic else {}
+        frozen = self._parameters.trainable if config.needs_reference and not critic else {}
         self._reference = {name: parameter.detach().clone() for name, parameter in frozen.items()}
 
         matrices, vectors = ([m for m in self._masters.values() if (m.dim() > 1) is wanted] for wanted in (True, False))

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from arl_trainer.algorithms.plugins import call, check_plugins
 from arl_trainer.collect.rewards import Scorer, with_reward
 from arl_trainer.config.sections import RewardConfig
+from arl_trainer.core.user_functions import call, load_afresh
 from tests.support.runs import assert_same_run, episodes, metrics, train, turn
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 from tests.trainer.test_algorithms import configured, episode
@@ -148,7 +148,7 @@ def test_an_edit_reaches_the_next_run_and_not_a_live_one(tmp_path):
     config = configured(filter=f"{tmp_path / 'own.py'}:keeps")
     for answer in (1, 2):
         (tmp_path / "own.py").write_text(f"def keeps(group): return {answer}")
-        check_plugins(config)
+        load_afresh([config.algorithm.filter])
         (tmp_path / "own.py").unlink()
         assert call(config.algorithm.filter, []) == answer
 

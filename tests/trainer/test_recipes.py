@@ -12,7 +12,7 @@ from arl_envs.registry import find
 from arl_trainer.collect.demonstrations import demonstrate
 from arl_trainer.config.files import load_config, recipes
 from arl_trainer.env_pool.calls import EnvSpec
-from arl_trainer.env_pool.pool import Limits, Pool
+from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
@@ -129,7 +129,7 @@ def test_sampos_prompt_on_alfworld():
     games = [str(game.path) for game in make(spec.name, spec.data).games]
     task = next(number for number, path in enumerate(games) if path.endswith(recording["game"]))
     tokenizer = tiny_tokenizer()
-    with closing(Pool(Limits(workers=0))) as pool:
+    with closing(EnvPool(Limits(workers=0))) as pool:
         player = Player(config, Chat(tokenizer, {}), pool)
         (episode,) = demonstrate(player, [Assignment(env=spec, max_turns=50, task=task, seed=0)], config)
 

@@ -14,7 +14,7 @@ from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.config.files import config_from
 from arl_trainer.core.errors import UsageError
 from arl_trainer.engines.base import Completion
-from arl_trainer.env_pool.pool import Limits, Pool
+from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.player import Player
 from tests.support.tiny import tiny_tokenizer
@@ -93,7 +93,7 @@ def play(name, replies=None, noise="", **rollout):
     env = {"name": f"{__name__}:Adder", "max_turns": len(replies or "12"), "options": {"noise": noise}}
     config = config_from({"model": {"name": "unused"}, "env": env, "rollout": {"max_context": 9000} | rollout})
     Adder.heard.clear()
-    with closing(Pool(Limits())) as pool:
+    with closing(EnvPool(Limits())) as pool:
         player, tasks = Player(config, Chat(tokenizer_of(name), {}), pool), evaluation_tasks(config, pool)[:1]
         if replies is None:
             return demonstrate(player, tasks, config)[0]

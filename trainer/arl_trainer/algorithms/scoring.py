@@ -14,6 +14,7 @@ from arl_trainer.algorithms.token_advantages import token_advantages
 from arl_trainer.algorithms.turn_advantages import BY_TURN
 from arl_trainer.config.algorithm import TOKEN_ESTIMATORS, AlgorithmConfig
 from arl_trainer.config.schema import Config
+from arl_trainer.core import user_functions
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.records import Group, Needs, Passes, Samples, episodes_of, trained_turns
 
@@ -36,7 +37,7 @@ def idle_turns(groups: Sequence[Group], config: Config) -> set[int]:
 def score(groups: Sequence[Group], passes: Passes, config: Config) -> Samples:
     turns, algorithm = trained_turns(groups), config.algorithm
     lengths, targets = np.array([len(turn.reply) for turn in turns]), None
-    if plugins.is_plugin(algorithm.estimator):
+    if user_functions.is_user_function(algorithm.estimator):
         advantages = _from_plugin(groups, config).repeat(lengths)
     elif algorithm.estimator in TOKEN_ESTIMATORS:
         advantages, targets = token_advantages(_measured(_outcomes(groups, config), passes, algorithm), algorithm)
@@ -101,7 +102,7 @@ def _from_plugin(groups: Sequence[Group], config: Config) -> Floats:
     name, advantages = config.algorithm.estimator, []
     for group in groups:
         views = [plugins.view(episode, config, scale=config.algorithm.reward_scale) for episode in group.episodes]
-        results = plugins.call(name, views)
+        results = user_functions.call(name, views)
         if not hasattr(results, "__len__") or len(results) != len(views):
             raise UsageError(f"{name} gave {results!r:.200} for {len(views)} episodes. Give a list, with one for each.")
         for episode, result in zip(views, results, strict=True):

@@ -13,6 +13,7 @@ from arl_trainer.collect.rewards import with_reward
 from arl_trainer.collect.strata import Strategist
 from arl_trainer.collect.tasks import evaluation_tasks, rollouts, training_tasks, validation_tasks
 from arl_trainer.config.schema import Config
+from arl_trainer.core import user_functions
 from arl_trainer.core.errors import Halt, UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.records import Collected, Episode, Group, Turn, episodes_of, turns_of, with_losses
@@ -199,10 +200,10 @@ class Collector:
         if name == "variance":
             places = variance_filter([group.returns for group in groups], config.algorithm.keep_fraction)
             return [groups[place] for place in places]
-        if not plugins.is_plugin(name):
+        if not user_functions.is_user_function(name):
             return groups
         views = ([plugins.view(episode, config) for episode in group.episodes] for group in groups)
-        verdicts = self.ranks.agreed(lambda: [bool(plugins.call(name, group)) for group in views])
+        verdicts = self.ranks.agreed(lambda: [bool(user_functions.call(name, group)) for group in views])
         # If it keeps none, the step still needs a batch to measure. That one gives no policy gradient.
         masked = replace(groups[0], episodes=tuple(replace(one, masked=True) for one in groups[0].episodes))
         return [group for group, keeps in zip(groups, verdicts, strict=True) if keeps] or [masked]

@@ -12,6 +12,7 @@ from arl_trainer.algorithms import plugins
 from arl_trainer.collect.transcripts import fitted
 from arl_trainer.config.schema import Config
 from arl_trainer.config.sections import RewardConfig
+from arl_trainer.core import user_functions
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.records import Episode
 from arl_trainer.rollout.chat import Chat
@@ -25,8 +26,8 @@ def with_reward(episode: Episode, config: Config, device: torch.device) -> Episo
     if source == "environment" or episode.failed or not episode.turns:
         return episode
     result: float | Sequence[float] | None
-    if plugins.is_plugin(source):
-        result = plugins.numbers(source, plugins.call(source, plugins.view(episode, config)), len(episode.turns))
+    if user_functions.is_user_function(source):
+        result = plugins.numbers(source, user_functions.call(source, plugins.view(episode, config)), len(episode.turns))
     else:
         result = scorer(config.reward, config.model.dtype, device)(episode)
     if result is None:

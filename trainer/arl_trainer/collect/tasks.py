@@ -11,7 +11,7 @@ from arl_envs.splits import WHOLE
 from arl_trainer.config.schema import Config
 from arl_trainer.core.seeds import derive_seed
 from arl_trainer.env_pool.calls import UNLIMITED, EnvSpec
-from arl_trainer.env_pool.pool import Pool
+from arl_trainer.env_pool.pool import EnvPool
 from arl_trainer.rollout.game import Assignment
 
 VALIDATION_EPISODES = 128
@@ -38,7 +38,7 @@ def training_sources(config: Config, step: int) -> list[Source]:
     return [first, *others]
 
 
-def training_tasks(config: Config, pool: Pool, count: int, step: int, *when: int | str) -> list[Assignment]:
+def training_tasks(config: Config, pool: EnvPool, count: int, step: int, *when: int | str) -> list[Assignment]:
     """One assignment for each task. `step` sets the stage, and `when` the draw."""
     seed, sources = derive_seed(config.run.seed, *when), training_sources(config, step)
     chance, assignments = random.Random(seed), list[Assignment]()
@@ -60,7 +60,7 @@ def rollouts(tasks: Sequence[Assignment], count: int) -> list[Assignment]:
     ]
 
 
-def evaluation_tasks(config: Config, pool: Pool) -> list[Assignment]:
+def evaluation_tasks(config: Config, pool: EnvPool) -> list[Assignment]:
     """The same tasks and sampling seeds at every step of every run, so that results compare."""
     settings, assignments = config.eval, list[Assignment]()
     for source in evaluation_sources(config):
@@ -81,7 +81,7 @@ def evaluation_tasks(config: Config, pool: Pool) -> list[Assignment]:
 
 
 def validation_tasks(
-    config: Config, pool: Pool, keep: Callable[[list[Assignment]], list[Assignment]]
+    config: Config, pool: EnvPool, keep: Callable[[list[Assignment]], list[Assignment]]
 ) -> list[Assignment]:
     """The tasks that pick the best policy. `keep` takes the test tasks out of a draw."""
     count, assignments = min(config.eval.episodes, VALIDATION_EPISODES), list[Assignment]()

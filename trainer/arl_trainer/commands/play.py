@@ -11,7 +11,7 @@ from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
-from arl_trainer.env_pool.pool import Limits, Pool, declared
+from arl_trainer.env_pool.pool import EnvPool, Limits, declared
 from arl_trainer.evaluation.subject import WEIGHTS_HELP, is_config, is_run, is_set, of_config, of_run, settings
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
@@ -92,7 +92,7 @@ def _play_without_weights(config: Config, given: Namespace) -> None:
     else:
         print("No model is named, so the messages are shown in a plain frame. --model.name gives a model's own.")
         config, chat = replace(config, "rollout", max_context=2**31), plain_chat()
-    with closing(Pool(Limits(workers=config.env.workers, timeout=config.env.timeout))) as pool:
+    with closing(EnvPool(Limits(workers=config.env.workers, timeout=config.env.timeout))) as pool:
         assignment = _assignment(config, pool, given.task)
         traits = pool.traits(assignment.env)
         if given.by == "expert" and not traits.has_expert:
@@ -104,7 +104,7 @@ def _play_without_weights(config: Config, given: Namespace) -> None:
         show(Player(config, chat, pool), mover, assignment, counts_tokens=has_model)
 
 
-def _assignment(config: Config, pool: Pool, task: int) -> Assignment:
+def _assignment(config: Config, pool: EnvPool, task: int) -> Assignment:
     """With the sampling seed that an evaluation gives this task, if it plays it."""
     planned = evaluation_tasks(config, pool)
     if task >= (count := pool.traits(planned[0].env).num_tasks):

@@ -61,7 +61,7 @@ class Limits:
     episodes_per_worker: int | None = None
 
 
-class Pool:
+class EnvPool:
     def __init__(self, limits: Limits, *, patience: float = 0.0) -> None:
         """Calls quicker than `patience` seconds are answered together, in the order asked, whatever their timing."""
         self._limits, self._patience = limits, patience

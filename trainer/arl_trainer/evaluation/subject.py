@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from arl_trainer.algorithms.plugins import is_plugin
 from arl_trainer.config.files import load_config, recipes, replace, stored_config
 from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.terminal import notify
+from arl_trainer.core.user_functions import is_user_function
 from arl_trainer.runs.best import Validation
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import RunFolder
@@ -66,7 +66,7 @@ def settings(source: str | None, flags: Sequence[str]) -> Config:
     alone = {"tp": 1, "pp": 1, "fsdp": False, "attention": "torch", "fp8": "none", "liger": False, "offload": False}
     # Only training calls the user's reward, estimator or filter, so their files are not run.
     algorithm = config.algorithm
-    estimator = "grpo" if is_plugin(algorithm.estimator) else algorithm.estimator
+    estimator = "grpo" if is_user_function(algorithm.estimator) else algorithm.estimator
     config = replace(config, "algorithm", estimator=estimator, filter="none")
     config = replace(config, "reward", source="environment", model=None)
     return replace(replace(config, "run", sinks=[]), "learner", **alone)

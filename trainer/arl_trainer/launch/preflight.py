@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from arl_kernels.adapters._transformers import head_options
-from arl_trainer.algorithms.plugins import check_plugins
 from arl_trainer.collect.demonstration_files import read_demonstrations
 from arl_trainer.collect.demonstrations import demonstrate
 from arl_trainer.collect.encoder import load_encoder
@@ -19,6 +18,7 @@ from arl_trainer.collect.strata import strategy_prompt
 from arl_trainer.collect.tasks import every_source, training_sources
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
+from arl_trainer.core import user_functions
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.launch import card, precision
@@ -36,7 +36,7 @@ def check(config: Config, ranks: Ranks) -> tuple[Config, Pretrained]:
     check_ranks(config, ranks)
     check_packages(config)
     check_sinks(config.run.sinks)
-    check_plugins(config)
+    user_functions.load_afresh([config.reward.source, config.algorithm.estimator, config.algorithm.filter])
     pretrained = Pretrained.open(config.model.name)
     config = resolve(config, pretrained, ranks.device)
     check_learner(config, pretrained, ranks.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 from arl_kernels import LossConfig, policy_loss
 from arl_trainer.core.records import Samples
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.packing import Batch, Minibatch
+from arl_trainer.learner.packing import MicroBatch, Minibatch
 
 VALUE_CLIP = 0.5
 
@@ -20,12 +20,12 @@ def value_layer(hidden_size: int, dtype: torch.dtype) -> torch.nn.Linear:
     return layer
 
 
-def values_of(hidden: Tensor, layer: OutputLayer, batch: Batch) -> Tensor:
+def values_of(hidden: Tensor, layer: OutputLayer, batch: MicroBatch) -> Tensor:
     return hidden.index_select(0, batch.predictors).float() @ layer.weight[0].float()
 
 
 def value_loss(
-    hidden: Tensor, layer: OutputLayer, batch: Batch, minibatch: Minibatch, samples: Samples, config: LossConfig
+    hidden: Tensor, layer: OutputLayer, batch: MicroBatch, minibatch: Minibatch, samples: Samples, config: LossConfig
 ) -> Tensor:
     """This batch's share of its minibatch's loss, aggregated as the policy's is."""
     assert samples.old_values is not None

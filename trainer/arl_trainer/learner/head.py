@@ -10,7 +10,7 @@ from torch import Tensor
 import arl_kernels
 from arl_kernels import LossConfig, LossStats
 from arl_trainer.core.records import Samples, Scores
-from arl_trainer.learner.packing import Batch, Minibatch
+from arl_trainer.learner.packing import MicroBatch, Minibatch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -28,7 +28,7 @@ class OutputLayer:
         return {name: getattr(self, name) for name in names}
 
 
-def score_batch(hidden: Tensor, layer: OutputLayer, batch: Batch, temperature: float) -> Scores:
+def score_batch(hidden: Tensor, layer: OutputLayer, batch: MicroBatch, temperature: float) -> Scores:
     """Score the action tokens from hidden [T, H]. Turns that sampled the same token from one prefix share a row."""
     pairs, copies = _distinct_rows(batch)
     logprobs, entropy = arl_kernels.linear_logprobs(
@@ -46,7 +46,7 @@ def score_batch(hidden: Tensor, layer: OutputLayer, batch: Batch, temperature: f
 def batch_loss(
     hidden: Tensor,
     layer: OutputLayer,
-    batch: Batch,
+    batch: MicroBatch,
     minibatch: Minibatch,
     samples: Samples,
     config: LossConfig,
@@ -85,7 +85,7 @@ def batch_loss(
     return loss, stats, Scores(logprobs=stats.logprobs, entropy=stats.entropy)
 
 
-def _distinct_rows(batch: Batch) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def _distinct_rows(batch: MicroBatch) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """Return the distinct (predictor, label) pairs, and which pair each action token is."""
     keys, copies = torch.unique(batch.predictors << 32 | batch.labels, return_inverse=True)
     return (keys >> 32, keys & 0xFFFFFFFF), copies

@@ -17,9 +17,9 @@ from arl_trainer.learner.head import OutputLayer, batch_loss, score_batch
 from arl_trainer.learner.loss_scale import LossScale
 from arl_trainer.learner.network import Network
 from arl_trainer.learner.offload import Parked
-from arl_trainer.learner.packing import Batch, Minibatch, pack
+from arl_trainer.learner.packing import MicroBatch, Minibatch, pack
 
-_MinibatchHead = Callable[[Minibatch, Tensor, Batch, Tensor, OutputLayer], Tensor]
+_MinibatchHead = Callable[[Minibatch, Tensor, MicroBatch, Tensor, OutputLayer], Tensor]
 
 
 class Learner:
@@ -51,7 +51,7 @@ class Learner:
         seen = torch.zeros(2, len(samples.advantages), device=self.device)
         totals = torch.zeros(len(minibatches), 2, device=self.device)
 
-        def head(minibatch: Minibatch, total: Tensor, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
+        def head(minibatch: Minibatch, total: Tensor, batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
             share, stats, scores = batch_loss(hidden, layer, batch, minibatch, samples, loss, temperature)
             clipped = (stats.clipped_low + stats.clipped_high) / minibatch.num_tokens
             total += torch.stack([share.detach(), clipped])
@@ -81,7 +81,7 @@ class Learner:
             return stats
         totals = torch.zeros(len(minibatches), device=self.device)
 
-        def head(minibatch: Minibatch, total: Tensor, batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
+        def head(minibatch: Minibatch, total: Tensor, batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
             share = value_loss(hidden, layer, batch, minibatch, samples, loss)
             total += share.detach()
             return share
@@ -163,7 +163,7 @@ class Learner:
         assert self.critic is not None
         seen = torch.zeros(sum(minibatch.num_tokens for minibatch in minibatches), device=self.device)
 
-        def head(batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
+        def head(batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
             seen[batch.places] = values_of(hidden, layer, batch)
             return seen.new_zeros(())
 
@@ -174,7 +174,7 @@ class Learner:
     def _score(self, tokens: int, temperature: float, minibatches: Sequence[Minibatch], *, reference: bool) -> Scores:
         seen = torch.zeros(2, tokens, device=self.device)
 
-        def head(batch: Batch, hidden: Tensor, layer: OutputLayer) -> Tensor:
+        def head(batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
             scores = score_batch(hidden, layer, batch, temperature)
             seen[:, batch.places] = torch.stack([scores.logprobs, scores.entropy])
             return seen.new_zeros(())

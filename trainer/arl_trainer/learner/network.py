@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.packing import Batch, Layout
+from arl_trainer.learner.packing import Layout, MicroBatch
 from arl_trainer.models.adapter import Adapter
 
 # Takes a batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
-HeadFunction = Callable[[Batch, Tensor, OutputLayer], Tensor]
+HeadFunction = Callable[[MicroBatch, Tensor, OutputLayer], Tensor]
 
 
 class Network(ABC):
@@ -27,11 +27,11 @@ class Network(ABC):
     reports: bool = True  # false on a rank whose results are a copy of another's
 
     @abstractmethod
-    def infer(self, batches: Sequence[Batch], head: HeadFunction, *, reference: bool) -> None:
+    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
         """Run the model or its reference over the batches, and call `head` wherever hidden states come out."""
 
     @abstractmethod
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
+    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         """Step on the sum of the losses of every rank's batches, and return the gradient's norm before clipping.
 
         The losses come multiplied by `loss_scale`, which the norm and the step divide out.

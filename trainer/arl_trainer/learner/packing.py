@@ -28,7 +28,7 @@ class Layout:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Batch:
+class MicroBatch:
     """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns. All int64."""
 
     tokens: Tensor  # [T]
@@ -40,7 +40,7 @@ class Batch:
     cu_seqlens: Tensor  # [N + 1] offsets into A, one span per turn
 
     @classmethod
-    def empty(cls) -> "Batch":
+    def empty(cls) -> "MicroBatch":
         """A pass with no action token, for a rank that must join the others' collectives."""
         return _Forest().batch()
 
@@ -57,7 +57,7 @@ class Batch:
 class Minibatch:
     """One optimizer step. The counts cover every rank, and the batches are this rank's: at least one."""
 
-    batches: tuple[Batch, ...]
+    batches: tuple[MicroBatch, ...]
     members: tuple[int, ...]  # its turns' numbers, packed or not
     num_tokens: int
     num_turns: int
@@ -145,7 +145,7 @@ def _overlaps(inputs: list[tuple[int, ...]], *, branches: bool) -> list[int]:
 
 class _Forest:
     def __init__(self) -> None:
-        self._columns: dict[str, list[int]] = {field.name: [] for field in fields(Batch)} | {"cu_seqlens": [0]}
+        self._columns: dict[str, list[int]] = {field.name: [] for field in fields(MicroBatch)} | {"cu_seqlens": [0]}
         self._path: list[int] = []
 
     @property
@@ -165,11 +165,11 @@ class _Forest:
         columns["places"] += range(place, place + len(reply))
         columns["cu_seqlens"].append(len(columns["labels"]))
 
-    def batch(self) -> Batch:
+    def batch(self) -> MicroBatch:
         if not self.size:  # a rank with no work still runs a pass, so that it joins every collective
             self.add([0], 0, [], 0)
         self._close(0)
-        return Batch(**{name: torch.tensor(values, dtype=torch.int64) for name, values in self._columns.items()})
+        return MicroBatch(**{name: torch.tensor(values, dtype=torch.int64) for name, values in self._columns.items()})
 
     def _close(self, depth: int) -> None:
         """End the subtrees of the current path from this depth down."""

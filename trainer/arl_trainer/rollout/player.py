@@ -8,7 +8,7 @@ from arl_trainer.config.schema import Config
 from arl_trainer.core.seeds import derive_seed
 from arl_trainer.engines.base import Completion, Engine, Request
 from arl_trainer.env_pool.calls import Failure, Observation, Reset, Step
-from arl_trainer.env_pool.pool import Pool
+from arl_trainer.env_pool.pool import EnvPool
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.game import Assignment, Game
 from arl_trainer.rollout.retries import Retries
@@ -56,7 +56,7 @@ class Policy:
 
 
 class Player:
-    def __init__(self, config: Config, chat: Chat, pool: Pool) -> None:
+    def __init__(self, config: Config, chat: Chat, pool: EnvPool) -> None:
         self.chat, self.pool, self._config = chat, pool, config
         self.retries = Retries(pool, config.run.outage_seconds)
         self.held_out = HeldOut()

@@ -11,7 +11,7 @@ from arl_trainer.core.signals import requested_stop
 from arl_trainer.core.terminal import notify
 from arl_trainer.env_pool.calls import Failure
 from arl_trainer.env_pool.outages import is_outage
-from arl_trainer.env_pool.pool import Pool
+from arl_trainer.env_pool.pool import EnvPool
 
 BRIEF_SECONDS = 15.0  # how long an evaluation waits on an error that does not look like an outage
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 15.0
@@ -33,7 +33,7 @@ Value = TypeVar("Value")
 
 
 class Retries:
-    def __init__(self, pool: Pool, outage_seconds: float) -> None:
+    def __init__(self, pool: EnvPool, outage_seconds: float) -> None:
         self._pool, self._outage_seconds = pool, outage_seconds
         self._has_worked = False
         self._lasting: set[tuple[str, bool]] = set()  # errors that outlasted a wait, and whether they hit most episodes

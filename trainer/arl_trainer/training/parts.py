@@ -14,7 +14,7 @@ from arl_trainer.collect.prefetch import Supply
 from arl_trainer.config.schema import Config
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.engines.base import Engine
-from arl_trainer.env_pool.pool import Limits, Pool
+from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.network import Network
 from arl_trainer.models.pretrained import Pretrained
@@ -102,7 +102,7 @@ def open_player(config: Config, pretrained: Pretrained, ranks: Ranks) -> Iterato
     limits = Limits(workers=env.workers, timeout=env.timeout, episodes_per_worker=env.episodes_per_worker)
     chat = Chat(pretrained.tokenizer, config.model.template_kwargs, pretrained.stop_ids)
     shares_cores = ranks.device.type == "cpu" and not config.rollout.urls
-    with closing(Pool(limits, patience=CPU_PATIENCE * shares_cores)) as pool:
+    with closing(EnvPool(limits, patience=CPU_PATIENCE * shares_cores)) as pool:
         yield Player(config, chat, pool)
 
 

@@ -24,7 +24,7 @@ from arl_trainer.learner.megatron.model import build_model, load_weights
 from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
-from arl_trainer.learner.packing import Batch, Layout
+from arl_trainer.learner.packing import Layout, MicroBatch
 from arl_trainer.models.pretrained import Pretrained
 
 
@@ -65,11 +65,11 @@ class MegatronNetwork(Network):
         self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)
         self._optimizer = Optimizer(config, self._wrapped)
 
-    def infer(self, batches: Sequence[Batch], head: HeadFunction, *, reference: bool) -> None:
+    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
         model = self._reference if reference else self._policy
         self._schedule(model, model, batches, head, forward_only=True)
 
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
+    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._wrapped.zero_grad_buffer()
         self._optimizer.megatron.zero_grad()
         self._schedule(self._wrapped, self._policy, batches, head, forward_only=False)
@@ -140,9 +140,9 @@ class MegatronNetwork(Network):
         return {"policy": policy, "optimizer": optimizer}
 
     def _schedule(
-        self, module: Any, model: Any, batches: Sequence[Batch], head: HeadFunction, *, forward_only: bool
+        self, module: Any, model: Any, batches: Sequence[MicroBatch], head: HeadFunction, *, forward_only: bool
     ) -> None:
-        def forward(remaining: Iterator[Batch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def forward(remaining: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             batch = next(remaining).to(self.device)
 
             def loss(hidden: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -169,7 +169,7 @@ class MegatronNetwork(Network):
         )
 
 
-def _as_sequences(batch: Batch, multiple: int) -> tuple[Tensor, Any]:
+def _as_sequences(batch: MicroBatch, multiple: int) -> tuple[Tensor, Any]:
     """Return one row [1, T] and its sequences' bounds, padded for sequence parallelism and FP8."""
     tokens = pad(batch.tokens, (0, -len(batch.tokens) % multiple))
     bounds = batch.sequence_bounds(len(tokens))

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from arl_trainer.launch import card
-from arl_trainer.learner.packing import Batch
+from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
 from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
 from arl_trainer.models.architecture import refuse_extras
@@ -22,14 +22,14 @@ def flash_attention() -> str:
     return f"flash_attention_{card.flash_version(torch.cuda.get_device_capability()[0])}"
 
 
-def as_tree(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+def as_tree(batch: MicroBatch, dtype: torch.dtype) -> dict[str, Any]:
     """The plan is made once, and every layer follows it."""
     if batch.ends.is_cuda:
         return {"over_tree": partial(block_attention, mask=block_mask_of(batch.ends))}
     return {"over_tree": partial(tiled_attention, tiles=tiles_of(batch.ends, dtype))}
 
 
-def as_sequences(batch: Batch) -> dict[str, Any]:
+def as_sequences(batch: MicroBatch) -> dict[str, Any]:
     bounds = batch.sequence_bounds(len(batch.tokens))
     longest = int(bounds.diff().max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

@@ -15,7 +15,7 @@ from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.network import HeadFunction
-from arl_trainer.learner.packing import Batch
+from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.attention import TREE, as_sequences, as_tree, flash_attention
 from arl_trainer.learner.transformers.lean import make_lean
@@ -65,7 +65,7 @@ class PackedModel(torch.nn.Module):
     def layers(self) -> list[torch.nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def forward(self, batch: Batch, head: HeadFunction) -> Tensor:
+    def forward(self, batch: MicroBatch, head: HeadFunction) -> Tensor:
         # One chat cannot be split, so beyond the budget it keeps only each layer's input.
         self._recomputes = self._settings.recompute or len(batch.tokens) > self._settings.pack_tokens
         if self.note:

@@ -15,7 +15,7 @@ from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.offload import local
-from arl_trainer.learner.packing import Batch, Layout
+from arl_trainer.learner.packing import Layout, MicroBatch
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.model import PackedModel
 from arl_trainer.learner.transformers.parameters import Replicated, Sharded
@@ -56,7 +56,7 @@ class TransformersNetwork(Network):
             moments = {name: torch.zeros_like(master) for name in MOMENTS}
             self._optimizer.state[master] = {"step": torch.zeros((), device=self.device)} | moments
 
-    def infer(self, batches: Sequence[Batch], head: HeadFunction, *, reference: bool) -> None:
+    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
         if reference:
             self._parameters.exchange(self._reference)
         for batch in self._parameters.passes(batches):
@@ -64,7 +64,7 @@ class TransformersNetwork(Network):
         if reference:
             self._parameters.exchange(self._reference)
 
-    def train(self, batches: Sequence[Batch], head: HeadFunction, lr: float, loss_scale: float) -> float:
+    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._parameters.zero_gradient()
         for batch in self._parameters.passes(batches):
             self._model(batch.to(self.device), head).backward()

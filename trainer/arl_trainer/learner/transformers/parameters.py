@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arl_trainer.learner.offload import local
-from arl_trainer.learner.packing import Batch
+from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers.model import PackedModel
 
 
@@ -30,7 +30,7 @@ class Parameters(ABC):
         """Swap the trainable parameters' values with these."""
 
     @abstractmethod
-    def passes(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         """What this rank must run, given its own batches."""
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Replicated(Parameters):
         for name, parameter in self.trainable.items():
             parameter.data, others[name] = others[name], parameter.data
 
-    def passes(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         return batches
 
     def zero_gradient(self) -> None:
@@ -126,11 +126,11 @@ class Sharded(Parameters):
             other.copy_(held)
         self.refresh()
 
-    def passes(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         """Each pass gathers every layer, so all ranks must run as many."""
         most = torch.tensor(len(batches), device=self._device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        return [*batches, *[Batch.empty()] * (int(most) - len(batches))]
+        return [*batches, *[MicroBatch.empty()] * (int(most) - len(batches))]
 
     def zero_gradient(self) -> None:
         for master in self.masters.values():

@@ -65,7 +65,7 @@ def test_speed(name, report, small):
         for _ in range(1 if small else 3):
             for seed, actions in scripts.items():
                 if name == "alfworld":
-                    sys.modules["arl_envs.alfworld_engine"].translate.cache_clear()
+                    sys.modules["arl_envs.alfworld.engine"].translate.cache_clear()
                 times["reset, new task"].append(timed(env.reset, seed=seed))
                 times["reset, same task"].append(timed(env.reset, seed=seed))
                 times["step"] += [timed(env.step, action) for action in actions]
@@ -81,7 +81,7 @@ def test_alfworld_group(report, small, monkeypatch):
     from textworld import EnvInfos
     from textworld.envs.pddl import PddlEnv
 
-    from arl_envs.alfworld_engine import translate
+    from arl_envs.alfworld.engine import translate
 
     def through_the_package(seed):
         for env in theirs:

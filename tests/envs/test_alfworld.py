@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from arl_envs import make
-from arl_envs.alfworld_games import TASK_TYPES
+from arl_envs.alfworld.games import TASK_TYPES
 from arl_envs.errors import SetupError
 from tests.envs.games import DATA, NONSENSE, follow_expert, needs_data
 from tests.support.cases import cases
@@ -100,7 +100,7 @@ def test_a_random_walk_reads_as_in_the_plain_engine(folder):
 
 @needs_data
 def test_the_expert_plans_again_only_after_a_deviation(env, monkeypatch):
-    from arl_envs.alfworld_engine import Engine
+    from arl_envs.alfworld.engine import Engine
 
     plans = count_calls(monkeypatch, Engine, "plan")
     env.reset(seed=0)
@@ -124,10 +124,10 @@ def test_the_expert_plans_again_only_after_a_deviation(env, monkeypatch):
 
 @needs_data
 def test_a_group_shares_one_translation_but_no_state(monkeypatch):
-    from arl_envs import alfworld_engine
+    from arl_envs.alfworld import engine
 
-    alfworld_engine.translate.cache_clear()
-    translations, arguments = count_calls(monkeypatch, alfworld_engine, "_pddl2sas"), list(sys.argv)
+    engine.translate.cache_clear()
+    translations, arguments = count_calls(monkeypatch, engine, "_pddl2sas"), list(sys.argv)
     group = [make("alfworld", SAMPLE) for _ in range(3)]
     starts = [env.reset(seed=0) for env in group]
     assert starts == [starts[0]] * 3

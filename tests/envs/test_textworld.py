@@ -5,7 +5,7 @@ import pytest
 
 from arl_envs import make
 from arl_envs.errors import SetupError
-from arl_envs.textworld_games import Series
+from arl_envs.textworld.games import Series
 from tests.envs.games import NONSENSE, follow_expert
 from tests.support.processes import python
 

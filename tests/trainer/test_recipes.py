@@ -24,7 +24,7 @@ from tests.support.tiny import tiny_tokenizer
 PAPERS = [name for name in recipes() if re.search(r"_(sampo|ppo|rloo|grpo|starpo_s|strata)$", name)]
 # Building these starts a JVM, a grader or pip. Their constructors check every option before they need those.
 STOP_AT = {
-    "scienceworld": "arl_envs.scienceworld.find_java",
+    "scienceworld": "arl_envs.scienceworld.env.find_java",
     "math": "arl_envs.math.env.Sandbox",
     "swegym": "arl_envs.swegym.env.Sandbox",
 }

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arl_envs.errors import SetupError
+from arl_envs.sandbox.usage import folder_bytes
 from arl_envs.swegym.instances import Instance
-from arl_envs.usage import folder_bytes
 
 _PYTEST_NEEDS = {"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pygments", "tomli", "exceptiongroup"}
 # With a fixed author and date, `git log` reads the same on every machine.

@@ -4,7 +4,7 @@ import random
 from itertools import product
 
 from arl_envs.grid import MOVES, Cell, shifted
-from arl_envs.sokoban_room import Position, Room
+from arl_envs.sokoban.room import Position, Room
 from arl_envs.splits import split_of
 
 # What a step of the carving walk clears, besides its own cell.

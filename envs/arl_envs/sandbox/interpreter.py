@@ -1,6 +1,6 @@
 """The sandbox, as users' environments call it."""
 
-from arl_envs.sandbox import Limits, Result, Sandbox
+from arl_envs.sandbox.runner import Limits, Result, Sandbox
 
 
 def run_python(code: str, *, timeout: float = 10, sandbox: str = "bubblewrap") -> Result:

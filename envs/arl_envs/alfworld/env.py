@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from arl_envs.alfworld_games import FOLDERS, TASK_TYPES, find_games, read_game
+from arl_envs.alfworld.games import FOLDERS, TASK_TYPES, find_games, read_game
 from arl_envs.errors import SetupError, require
 from arl_envs.game import TextGame, digest, names_in
 from arl_envs.resources import data_path, require_extra
 
 if TYPE_CHECKING:
-    from arl_envs.alfworld_engine import Engine
+    from arl_envs.alfworld.engine import Engine
 
 _idle_engines: list["Engine"] = []
 
@@ -44,7 +44,7 @@ class AlfWorld(TextGame):
         self._engine: Engine | None = None
 
     def _begin(self, task: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        from arl_envs.alfworld_engine import Engine
+        from arl_envs.alfworld.engine import Engine
 
         self._engine = self._engine or (_idle_engines.pop() if _idle_engines else Engine())
         self._game = self.games[task]

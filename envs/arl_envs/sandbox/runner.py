@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from arl_envs import syscalls
 from arl_envs.errors import SetupError, require
-from arl_envs.usage import Meter
+from arl_envs.sandbox import syscalls
+from arl_envs.sandbox.usage import Meter
 
 PYTHON_FOLDERS = (sys.base_prefix, sys.prefix)
 WORKDIR = "/testbed"

@@ -6,9 +6,9 @@ import random
 from arl_envs.errors import require, require_integer
 from arl_envs.grid import Cell, GridWorld
 from arl_envs.resources import data_path
-from arl_envs.sokoban_files import FILE_SPLITS, parse_level, read_levels
-from arl_envs.sokoban_layouts import LAYOUTS
-from arl_envs.sokoban_room import Position, Room
+from arl_envs.sokoban.files import FILE_SPLITS, parse_level, read_levels
+from arl_envs.sokoban.layouts import LAYOUTS
+from arl_envs.sokoban.room import Position, Room
 from arl_envs.splits import SPLITS, WHOLE
 
 _RULES = (

@@ -10,7 +10,7 @@ from arl_envs.errors import require, require_integer
 from arl_envs.game import TextGame, digest
 from arl_envs.resources import require_extra
 from arl_envs.splits import SPLITS
-from arl_envs.textworld_games import Series
+from arl_envs.textworld.games import Series
 
 # The interpreter has commands of its own, which write files, undo moves or wait for a yes. So only these reach it.
 _VERBS = (

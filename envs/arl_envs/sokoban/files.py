@@ -8,7 +8,7 @@ from pathlib import Path
 
 from arl_envs.errors import SetupError
 from arl_envs.grid import Cell
-from arl_envs.sokoban_room import Position, Room
+from arl_envs.sokoban.room import Position, Room
 from arl_envs.splits import WHOLE, split_of
 
 FILE_SPLITS = ("train", "valid", "test")

@@ -7,7 +7,7 @@ from typing import Any
 from arl_envs.errors import require
 from arl_envs.game import TextGame, digest, names_in
 from arl_envs.resources import require_extra
-from arl_envs.scienceworld_simulator import Simulator, describe, find_java
+from arl_envs.scienceworld.simulator import Simulator, describe, find_java
 
 _SPLITS = ("train", "dev", "test")
 _SIMPLIFICATIONS = ("easy", "teleportAction", "selfWateringFlowerPots", "openContainers", "openDoors")

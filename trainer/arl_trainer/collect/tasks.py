@@ -14,7 +14,6 @@ from arl_trainer.env_pool.calls import UNLIMITED, EnvSpec
 from arl_trainer.env_pool.pool import EnvPool
 from arl_trainer.rollout.game import Assignment
 
-VALIDATION_EPISODES = 128
 SPARE = 8  # so many times the validation tasks are drawn, since some may turn out to be test tasks
 
 
@@ -84,7 +83,7 @@ def validation_tasks(
     config: Config, pool: EnvPool, keep: Callable[[list[Assignment]], list[Assignment]]
 ) -> list[Assignment]:
     """The tasks that pick the best policy. `keep` takes the test tasks out of a draw."""
-    count, assignments = min(config.eval.episodes, VALIDATION_EPISODES), list[Assignment]()
+    count, assignments = config.eval.validation_episodes, list[Assignment]()
     tested = {(one.env, one.task) for one in evaluation_tasks(config, pool)}
     for source in validation_sources(config):
         drawn = sample_of(pool.traits(source.env).num_tasks, SPARE * count, "validation", in_order=False)

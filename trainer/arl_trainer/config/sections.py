@@ -22,6 +22,7 @@ from arl_trainer.config.section import (
 
 CLONING_STEPS = 20
 HIGHEST_TEMPERATURE = 1e6
+VALIDATION_EPISODES = 128
 
 
 class RunConfig(Section):
@@ -310,6 +311,11 @@ class EvalConfig(Section):
     """Replaces env.max_turns."""
     temperature: Annotated[float, Field(ge=0, le=HIGHEST_TEMPERATURE)] = 0.6
     """0 takes the likeliest token."""
+
+    @property
+    def validation_episodes(self) -> int:
+        """How many validation tasks pick the best policy."""
+        return min(self.episodes, VALIDATION_EPISODES)
 
     @model_validator(mode="after")
     def _best_is_not_picked_on_the_test(self) -> Self:

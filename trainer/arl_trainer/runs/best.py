@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from arl_trainer.collect.tasks import VALIDATION_EPISODES
 from arl_trainer.config.schema import KEYS, Config
 from arl_trainer.core.formats import FORMAT_VERSION, FREE_KEYS
 from arl_trainer.core.redaction import redacted
@@ -82,5 +81,5 @@ def _settings_digest(config: Config) -> str:
     tables = redacted(config.model_dump(mode="json"))
     fixed = [key.split(".") for key in KEYS if not key.startswith(FREE_KEYS)]
     values = [tables[section][name] for section, name in fixed if section in ("model", "env", "curriculum", "rollout")]
-    values += [min(config.eval.episodes, VALIDATION_EPISODES), config.eval.temperature, config.eval.validation_split]
+    values += [config.eval.validation_episodes, config.eval.temperature, config.eval.validation_split]
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]

@@ -89,7 +89,7 @@ def test_ligers_rope_is_its_triton_kernel_whatever_else_is_installed(environ, ti
 
     dispatch = sys.modules["liger_kernel.backends.dispatch"]
     monkeypatch.setattr(dispatch, "available_impls", lambda *_: ["nvidia-cutedsl", "nvidia-triton"])
-    variables.set_defaults(load_config("quickstart", flags(tiny_model, learner__liger=True)))
+    variables.set_defaults(load_config("quickstart", flags(tiny_model, learner__liger=True)).learner)
     assert dispatch.resolve_impl("rope").impl_name == "nvidia-triton"
 
 

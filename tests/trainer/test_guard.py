@@ -43,7 +43,9 @@ def judged(history, config):
     """What the guard says, step by step."""
     findings = []
     for step in range(1, len(history)):
-        findings += filter(None, [guard.judge(history[: step + 1], findings, [], config)])
+        findings += filter(
+            None, [guard.judge(history[: step + 1], findings, [], config.guard, config.episodes_per_task)]
+        )
     return findings
 
 
@@ -86,7 +88,10 @@ def test_each_kind_is_told_apart_and_said_once(trouble, kind):
     findings = judged(history, config)
     assert [(one.kind, one.action) for one in findings] == [(kind, "none" if kind == "mastered" else "warn")]
     if kind != "mastered":
-        assert guard.healthy_checkpoint(history[: findings[0].step + 1], [0, 10, 19, 20, 21], config) == 19
+        assert (
+            guard.healthy_checkpoint(history[: findings[0].step + 1], [0, 10, 19, 20, 21], config.episodes_per_task)
+            == 19
+        )
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,7 @@ def test_a_false_alarm_does_not_fail_a_run(cloned, tmp_path, monkeypatch):
 def test_a_rollback_finds_a_checkpoint_when_the_healthy_step_has_moved_back():
     history = numbered(steady(5) + steady(15, train__valid=0.8) + steady(1, train__success=0, train__valid=0))
     config = load_config("sokoban_sampo", ["--guard.action=rollback"])
-    assert guard.judge(history, [], [10, 15, 20], config).to_step == 10
+    assert guard.judge(history, [], [10, 15, 20], config.guard, config.episodes_per_task).to_step == 10
 
 
 def test_a_stop_holds_until_the_action_changes(collapsing, tmp_path, capsys):

@@ -80,7 +80,9 @@ def on_a_gpu(recipe, *flags):
     if config.model.dtype != "auto":
         return config.model.dtype
     with patch("torch.cuda.is_bf16_supported", return_value=True):
-        return precision.automatic_dtype(config, shape_of("Qwen/Qwen3-8B"), torch.device("cuda"))
+        return precision.automatic_dtype(
+            config.algorithm, config.rollout, shape_of("Qwen/Qwen3-8B"), torch.device("cuda")
+        )
 
 
 @pytest.mark.parametrize("recipe", recipes())
@@ -115,7 +117,7 @@ def test_a_resumed_run_keeps_the_type_that_auto_once_chose(cloned, tmp_path):
 def test_a_family_that_overflows_float16_is_refused(tmp_path):
     config, pretrained = resolved(save_tiny_model(tmp_path, "gemma2"), model__dtype="float16")
     with pytest.raises(UsageError, match=re.escape("Pass --model.dtype float32")):
-        precision.check_dtype(config, pretrained.config)
+        precision.check_overflow(config.model.dtype, pretrained.config)
 
 
 def random_turns(count, length):

@@ -109,9 +109,14 @@ class Config(Section):
         return self
 
     @property
-    def episodes_per_step(self) -> int:
+    def episodes_per_task(self) -> int:
+        """The size of a task's whole group. StraTA rolls out rollout.group_size episodes under each strategy."""
         strategies = self.algorithm.strategies if self.algorithm.writes_strategies else 1
-        return self.rollout.tasks * self.rollout.group_size * strategies
+        return self.rollout.group_size * strategies
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.rollout.tasks * self.episodes_per_task
 
     @property
     def sends_adapter(self) -> bool:

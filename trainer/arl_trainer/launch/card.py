@@ -4,18 +4,20 @@ from importlib import metadata
 
 import torch
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
 
-AMPERE = 8
+AMPERE = 8  # a major compute capability
+HOPPER_AND_BLACKWELL = (9, 10)
 # From the newest down: each flash-attn's package, and the major compute capabilities that it runs on.
-FLASH = {4: ("flash-attn-4", (9, 10)), 3: ("flash-attn-3", (9,)), 2: ("flash-attn", (8, 9, 10, 12))}
+FLASH = {4: ("flash-attn-4", HOPPER_AND_BLACKWELL), 3: ("flash-attn-3", (9,)), 2: ("flash-attn", (8, 9, 10, 12))}
 
 
-def check(config: Config, device: torch.device) -> None:
-    card, learner = torch.cuda.get_device_properties(device), config.learner
+def check(learner: LearnerConfig, dtype: str, device: torch.device) -> None:
+    """Raise a UsageError if the GPU lacks the dtype or the attention kernel."""
+    card = torch.cuda.get_device_properties(device)
     name = f"{card.name} (sm_{card.major}{card.minor})"
-    if card.major < AMPERE and config.model.dtype == "bfloat16":
+    if card.major < AMPERE and dtype == "bfloat16":
         raise UsageError(f"model.dtype is bfloat16, which {name} lacks. Pass --model.dtype float16, or float32.")
     if card.major < AMPERE and learner.attention != "torch":
         raise UsageError(
@@ -23,10 +25,9 @@ def check(config: Config, device: torch.device) -> None:
             "Pass --learner.attention torch."
         )
     if learner.attention == "flash" and flash_version(card.major) is None:
-        install = "pip install flash-attn --no-build-isolation"
-        if card.major in FLASH[4][1]:
-            install = "pip install flash-attn-4"
-        other = "cudnn" if learner.backend == "megatron" and card.major in (9, 10) else "torch"
+        is_recent = card.major in HOPPER_AND_BLACKWELL
+        install = "pip install flash-attn-4" if is_recent else "pip install flash-attn --no-build-isolation"
+        other = "cudnn" if is_recent and learner.backend == "megatron" else "torch"
         raise UsageError(
             f"learner.attention is flash, but no flash-attn that runs on {name} is installed. flash-attn 4 needs an "
             f"H100 or a B200. Pass --learner.attention {other}, or run: {install}"
@@ -34,8 +35,11 @@ def check(config: Config, device: torch.device) -> None:
 
 
 def flash_version(major: int) -> int | None:
-    usable = (version for version, (package, cards) in FLASH.items() if major in cards and _is_installed(package))
-    return next(usable, None)
+    """The newest installed flash-attn that runs on this major compute capability."""
+    for version, (package, capabilities) in FLASH.items():
+        if major in capabilities and _is_installed(package):
+            return version
+    return None
 
 
 def _is_installed(package: str) -> bool:

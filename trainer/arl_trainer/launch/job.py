@@ -44,7 +44,7 @@ def train(config: Config) -> Path:
 
 
 def checked(config: Config) -> tuple[Config, Pretrained, Ranks]:
-    variables.set_defaults(config)
+    variables.set_defaults(config.learner)
     ranks = replace(Ranks.from_environment(), timeout=_longest_wait(config))
     if ranks.device.type == "cpu":
         keep_freed_memory()

@@ -6,55 +6,60 @@ import torch
 
 from arl_kernels.backward import cpu_has_bf16
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.config.schema import Config
 from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core.errors import UsageError
 
-NARROW_BAND = 0.05  # bfloat16's rounding moves a short turn's ratio by up to about this much
+NARROW_BAND = 0.05  # bfloat16's rounding moves a short turn's importance ratio by up to about this much
 SHORT_REPLY = 32  # tokens. Fewer do not average even float16's rounding out of a turn's ratio
 LONGEST_COMMAND = 512  # tokens. Without tags, a limit up to this is taken to mean a bare action of a few words
 # Their activations exceed float16's range. vLLM refuses the same families.
 OVERFLOWS_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
 
-def automatic_dtype(config: Config, architecture: Any, device: torch.device) -> str:
+def automatic_dtype(algorithm: AlgorithmConfig, rollout: RolloutConfig, architecture: Any, device: torch.device) -> str:
+    """What model.dtype auto stands for: the fastest type whose rounding stays inside the clip band."""
     on_gpu = device.type == "cuda"
     is_fast_at_half = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else cpu_has_bf16()
     if not is_fast_at_half:
         return "float32"
-    if not has_narrow_band(config.algorithm):
+    if not has_narrow_band(algorithm):
         return "bfloat16"
     if not on_gpu or architecture.model_type in OVERFLOWS_FLOAT16:
         return "float32"
-    return "float32" if _has_short_replies(config.rollout) else "float16"
-
-
-def _has_short_replies(rollout: RolloutConfig) -> bool:
-    return rollout.max_tokens < SHORT_REPLY or (not rollout.tags and rollout.max_tokens <= LONGEST_COMMAND)
+    return "float32" if _has_short_replies(rollout) else "float16"
 
 
 def has_narrow_band(algorithm: AlgorithmConfig) -> bool:
-    """Whether the loss compares a ratio with bounds that bfloat16's rounding would cross."""
+    """Whether the loss compares an importance ratio with bounds that bfloat16's rounding would cross."""
     if not algorithm.minibatch_size and algorithm.minibatches * algorithm.epochs == 1:
-        return False  # a lone update's ratio is exactly 1
+        return False  # a lone update is on-policy, so its ratio is exactly 1
     bounds = [algorithm.clip_low, algorithm.clip_high] if algorithm.clips else []
     if algorithm.seq_mask_delta is not None:
         bounds.append(algorithm.seq_mask_delta)
     return any(bound < NARROW_BAND for bound in bounds)
 
 
-def check_dtype(config: Config, architecture: Any) -> None:
-    dtype = config.model.dtype
+def check_overflow(dtype: str, architecture: Any) -> None:
+    """Refuse float16 for a model whose activations exceed its range."""
     if dtype == "float16" and architecture.model_type in OVERFLOWS_FLOAT16:
         raise UsageError(
             f"model.dtype is float16, which the activations of {architecture.model_type} models overflow. "
             "Pass --model.dtype float32, or bfloat16 with --algorithm.minibatches 1."
         )
-    if dtype == "float32" and config.learner.attention != "torch":
+
+
+def check_attention(dtype: str, attention: str, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+    """Refuse float32 for an attention kernel that has only 16-bit types."""
+    if dtype == "float32" and attention != "torch":
         reason = ""
-        if has_narrow_band(config.algorithm) and _has_short_replies(config.rollout):
+        if has_narrow_band(algorithm) and _has_short_replies(rollout):
             reason = " Short replies need that type to stay inside the clip band, so model.dtype auto chooses it."
         raise UsageError(
-            f"learner.attention is {config.learner.attention}, which cannot run in float32.{reason} "
+            f"learner.attention is {attention}, which cannot run in float32.{reason} "
             "Pass --learner.attention torch, or --model.dtype float16 or bfloat16."
         )
+
+
+def _has_short_replies(rollout: RolloutConfig) -> bool:
+    replies_are_bare_commands = not rollout.tags and rollout.max_tokens <= LONGEST_COMMAND
+    return rollout.max_tokens < SHORT_REPLY or replies_are_bare_commands

@@ -105,7 +105,7 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
         raise UsageError(f"rollout.cache_tokens is {rollout.cache_tokens}, but one turn may need {context}. Raise it.")
     if config.model.dtype == "auto":
         stored = RunFolder(Path(config.run.dir)).stored_config()  # a resumed run keeps its type
-        dtype = stored.model.dtype if stored else precision.automatic_dtype(config, model, device)
+        dtype = stored.model.dtype if stored else precision.automatic_dtype(config.algorithm, rollout, model, device)
         config = replace(config, "model", dtype=dtype)
     if config.learner.fp8 != "none" and config.model.dtype == "float16":  # FP8 then runs only in the recomputation
         config = replace(config, "learner", recompute=True)
@@ -125,9 +125,10 @@ def _served_contexts(config: Config) -> list[int]:
 
 def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
     learner = config.learner
-    precision.check_dtype(config, pretrained.config)
+    precision.check_overflow(config.model.dtype, pretrained.config)
+    precision.check_attention(config.model.dtype, learner.attention, config.algorithm, config.rollout)
     if device.type == "cuda":
-        card.check(config, device)
+        card.check(learner, config.model.dtype, device)
     if learner.backend == "megatron":
         megatron_support.check_supported(config.for_network(), pretrained)
     elif learner.liger:

@@ -35,7 +35,7 @@ def serve(config: Config, gpus: str | None, extra_flags: Sequence[str]) -> None:
     shares = _share_gpus(gpus, len(urls))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     config = preflight.resolve(config, Pretrained.open(config.model.name), device)
-    variables.set_defaults(config)
+    variables.set_defaults(config.learner)
     with stop_requests(), ExitStack() as stack:
         servers = {
             url: stack.enter_context(_started(config, urlsplit(url), share, extra_flags))

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
 
 # By default these are in the home folder, where nodes that share it overwrite each other's half-written kernels.
@@ -16,11 +16,12 @@ COMPILE_CACHES = {
 }
 
 
-def set_defaults(config: Config) -> None:
-    """Call it before CUDA starts, which reads its own only once."""
-    if config.learner.tp > 1:  # Megatron's overlap of communication relies on it
+def set_defaults(learner: LearnerConfig) -> None:
+    """Set the variables that are unset. Call it before CUDA starts, which reads its own only once."""
+    if learner.tp > 1:  # Megatron's overlap of communication relies on it
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if config.learner.liger and "LIGER_KERNEL_IMPL" not in os.environ:  # or what else is installed decides the kernel
+    if learner.liger and "LIGER_KERNEL_IMPL" not in os.environ:
+        # Otherwise whatever else is installed decides which kernel runs.
         os.environ.setdefault("LIGER_KERNEL_IMPL_ROPE", "nvidia-triton")
     for name, folder in COMPILE_CACHES.items():
         if name not in os.environ:

@@ -3,37 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import GuardConfig
 from arl_trainer.core.formats import Finding
 from arl_trainer.runs.diagnosis import CAUSES, History
 
+Metrics = Sequence[dict[str, Any]]  # one dict for each step so far
+
 
 def judge(
-    metrics: Sequence[dict[str, Any]], findings: Sequence[Finding], checkpoints: Sequence[int], config: Config
+    metrics: Metrics, findings: Sequence[Finding], checkpoints: Sequence[int], settings: GuardConfig, group_size: int
 ) -> Finding | None:
-    """One spell of trouble gets one warning of each kind."""
-    history, settings = _history(metrics, config), config.guard
-    if (diagnosis := history.diagnose()) is None:
+    """The finding for the latest step, or None if it is healthy or its trouble has been reported already."""
+    history = History(metrics, group_size)
+    diagnosis = history.diagnose()
+    if diagnosis is None:
         return None
+
+    step = metrics[-1]["step"]
     action: str = settings.action
     to_step = None
     if diagnosis.kind == "mastered":
-        action = "none"
-        stages = {line["step"]: line.get("stage") for line in metrics}
-        if metrics[-1].get("stage") in [stages.get(one.step) for one in findings if one.action == "none"]:
+        if _stage_was_mastered_before(metrics, findings):
             return None
+        action = "none"
     elif action == "warn":
-        warned = {one.kind for one in findings if one.action == "warn" and one.step > history.healthy_step}
-        if diagnosis.kind in warned or (warned and diagnosis.kind == "success_drop"):  # which names no new cause
+        if _repeats_a_warning(diagnosis.kind, findings, history.healthy_step):
             return None
     elif action == "rollback":
         if rollbacks(findings) < settings.max_rollbacks:
-            earlier = [step for step in checkpoints if step < metrics[-1]["step"]]
-            to_step = healthy_checkpoint(metrics, earlier, config)
-        action = "stop" if to_step is None else action
+            earlier = [saved for saved in checkpoints if saved < step]
+            to_step = healthy_checkpoint(metrics, earlier, group_size)
+        if to_step is None:
+            action = "stop"
+
     cause, advice = CAUSES[diagnosis.kind]
     return Finding(
-        step=metrics[-1]["step"],
+        step=step,
         kind=diagnosis.kind,
         cause=cause,
         evidence=diagnosis.evidence,
@@ -43,15 +48,30 @@ def judge(
     )
 
 
-def healthy_checkpoint(metrics: Sequence[dict[str, Any]], checkpoints: Sequence[int], config: Config) -> int | None:
-    """A level that rises can put the last healthy step before them all. The oldest was kept as healthy, and serves."""
-    healthy = _history(metrics, config).healthy_step
-    return max((step for step in checkpoints if step <= healthy), default=min(checkpoints, default=None))
+def healthy_checkpoint(metrics: Metrics, checkpoints: Sequence[int], group_size: int) -> int | None:
+    """The step of the checkpoint that a rollback returns to, or None if there is no checkpoint."""
+    healthy_step = History(metrics, group_size).healthy_step
+    healthy = [step for step in checkpoints if step <= healthy_step]
+    if healthy:
+        return max(healthy)
+    # A level that rises can put the last healthy step before them all. The oldest was kept as healthy, and serves.
+    return min(checkpoints, default=None)
 
 
 def rollbacks(findings: Sequence[Finding]) -> int:
+    """How often the run has rolled back."""
     return sum(finding.action == "rollback" for finding in findings)
 
 
-def _history(metrics: Sequence[dict[str, Any]], config: Config) -> History:
-    return History(metrics, config.episodes_per_step // config.rollout.tasks)
+def _stage_was_mastered_before(metrics: Metrics, findings: Sequence[Finding]) -> bool:
+    stage_at = {line["step"]: line.get("stage") for line in metrics}
+    mastered_stages = [stage_at.get(finding.step) for finding in findings if finding.action == "none"]
+    return metrics[-1].get("stage") in mastered_stages
+
+
+def _repeats_a_warning(kind: str, findings: Sequence[Finding], healthy_step: int) -> bool:
+    """One spell of trouble gets one warning of each kind."""
+    warned = {finding.kind for finding in findings if finding.action == "warn" and finding.step > healthy_step}
+    if kind == "success_drop":  # it names no new cause, so any earlier warning covers it
+        return bool(warned)
+    return kind in warned

@@ -178,7 +178,9 @@ class Run(Journal):
     def safeguard(self, step: int, trained: Trained) -> int:
         """Judge the run, save it if that is due, and return the step to go on from. One rank's signal stops all."""
         config, checkpoints = self.config, self._folder.checkpoints.steps
-        finding = self._ranks.agreed(lambda: guard.judge(self._history, self._findings, checkpoints(), config))
+        finding = self._ranks.agreed(
+            lambda: guard.judge(self._history, self._findings, checkpoints(), config.guard, config.episodes_per_task)
+        )
         if finding is not None:
             self._log.say(str(finding))
             if finding.to_step is not None:
@@ -248,7 +250,7 @@ class Run(Journal):
         if self._fall():  # the guard's levels sink in a long collapse, and the validation tasks' do not
             sound = [line["step"] for line in self._history if self._is_near_the_best(line)]
             steps = [step for step in steps if step <= max(sound, default=0)] or steps[:1]
-        checkpoints.prune(keep, guard.healthy_checkpoint(self._history, steps, self.config))
+        checkpoints.prune(keep, guard.healthy_checkpoint(self._history, steps, self.config.episodes_per_task))
 
     def _is_near_the_best(self, metrics: dict[str, float]) -> bool:
         result, top = Validation.of(metrics, self.config), Validation.read(self._folder.best)

@@ -3,6 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from arl_trainer.core.tables import markdown_table
+
 SIGNALS = {
     "train/success": "success",
     "entropy": "entropy",
@@ -10,6 +12,7 @@ SIGNALS = {
     "grad_norm": "gradient norm",
     "low_ratio_negative": "low-ratio negative turns",
 }
+HEADINGS = ["Setting", "Preset", "Rate", "Test success, by seed", "Mean", "Halved", "Low-ratio negative", "Episodes"]
 LEVEL = 5  # steps
 
 
@@ -28,19 +31,28 @@ def halved_at(history):
 
 
 def table(results):
-    lines = [
-        "| Setting | Preset | Rate | Test success, by seed | Mean | Halved | Low-ratio negative | Episodes |",
-        "|---|---|---|---|---|---|---|---|",
-    ]
+    """One Markdown row for each setting and preset."""
+    rows = [HEADINGS]
     for setting, presets in results.items():
         for preset, runs in presets.items():
-            final = [history[-1]["eval/success"] for history in runs]
-            cells = [setting, f"`{preset}`", f"{runs[0][-1]['lr']:g}", ", ".join(f"{one:.0%}" for one in final)]
-            cells += [f"{np.mean(final):.0%}", f"{sum(halved_at(one) is not None for one in runs)} of {len(runs)}"]
-            cells.append(f"{np.mean([series(one, 'low_ratio_negative').mean() for one in runs]):.1%}")
-            cells.append(f"{np.mean([series(one, 'train/episodes').sum() for one in runs]):,.0f}")
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+            rows.append([setting, f"`{preset}`", *_figures(runs)])
+    return markdown_table(rows) + "\n"
+
+
+def _figures(runs):
+    learning_rate = runs[0][-1]["lr"]
+    successes = [history[-1]["eval/success"] for history in runs]
+    halved = sum(halved_at(history) is not None for history in runs)
+    low_ratio_share = np.mean([series(history, "low_ratio_negative").mean() for history in runs])
+    episodes = np.mean([series(history, "train/episodes").sum() for history in runs])
+    return [
+        f"{learning_rate:g}",
+        ", ".join(f"{success:.0%}" for success in successes),
+        f"{np.mean(successes):.0%}",
+        f"{halved} of {len(runs)}",
+        f"{low_ratio_share:.1%}",
+        f"{episodes:,.0f}",
+    ]
 
 
 def plot(results, path):

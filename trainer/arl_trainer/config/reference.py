@@ -8,7 +8,10 @@ from pydantic.fields import FieldInfo
 from arl_trainer.config.presets import preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS
 from arl_trainer.core.formats import FREE_KEYS
+from arl_trainer.core.tables import markdown_table
 
+HELP_WIDTH = 94
+HELP_INDENT = " " * 6
 OPENING = """\
 # Config keys
 
@@ -19,29 +22,45 @@ resumes. The defaults of `[algorithm]` are those of `sampo`, and [other presets]
 
 
 def as_help() -> str:
+    """Every key as a flag, with its choices, its default and its meaning."""
     lines = []
     for key, field in KEYS.items():
-        default = _default(key, field)
-        lines.append(f"--{key} {'|'.join(_choices(field))}".rstrip() + f"  (default {default})" * bool(default))
-        lines.append(textwrap.indent(textwrap.fill(_meaning(field), 94), " " * 6))
+        usage = f"--{key}"
+        if choices := _choices(field):
+            usage += f" {'|'.join(choices)}"
+        if default := _default(key, field):
+            usage += f"  (default {default})"
+        lines.append(usage)
+        lines.append(textwrap.indent(textwrap.fill(_meaning(field), HELP_WIDTH), HELP_INDENT))
     return "\n".join(lines)
 
 
 def as_markdown() -> str:
-    lines = [OPENING]
+    """The text of docs/config.md: one table for each section."""
+    parts = [OPENING]
     for section in SECTIONS:
-        lines += [f"## `[{section}]`", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, field in KEYS.items():
-            if key.startswith(f"{section}."):
-                name = f"`{key.partition('.')[2]}`" + " ↻" * key.startswith(FREE_KEYS)
-                default = _default(key, field)
-                choices = ", ".join(f"`{choice}`" for choice in _choices(field))
-                meaning = _meaning(field).replace("<", "&lt;") + f" One of {choices}." * bool(choices)
-                lines.append(
-                    f"| {name} | {f'`{default}`' if default else 'required' * field.is_required()} | {meaning} |"
-                )
-        lines.append("")
-    return "\n".join(lines)
+        rows = [["Key", "Default", "Meaning"]]
+        rows += [_markdown_row(key, field) for key, field in KEYS.items() if key.startswith(f"{section}.")]
+        parts.append(f"## `[{section}]`\n\n{markdown_table(rows)}\n")
+    return "\n".join(parts)
+
+
+def _markdown_row(key: str, field: FieldInfo) -> list[str]:
+    name = f"`{key.partition('.')[2]}`"
+    if key.startswith(FREE_KEYS):
+        name += " ↻"
+
+    default = _default(key, field)
+    if default:
+        default = f"`{default}`"
+    elif field.is_required():
+        default = "required"
+
+    meaning = _meaning(field).replace("<", "&lt;")
+    if choices := _choices(field):
+        listed = ", ".join(f"`{choice}`" for choice in choices)
+        meaning += f" One of {listed}."
+    return [name, default, meaning]
 
 
 def _meaning(field: FieldInfo) -> str:
@@ -53,10 +72,13 @@ def _choices(field: FieldInfo) -> tuple[str, ...]:
 
 
 def _default(key: str, field: FieldInfo) -> str:
-    if field.is_required():
+    """As a user would write it, or "" if there is none to show."""
+    if field.is_required():  # the keys of [algorithm] are, since a preset fills them in
         value = preset_values("sampo").get(key.removeprefix("algorithm."), "")
+    elif field.default in (None, {}, []):
+        value = ""
     else:
-        value = "" if field.default in (None, {}, []) else field.default
+        value = field.default
     return value if isinstance(value, str) else str(value).lower()
 
 

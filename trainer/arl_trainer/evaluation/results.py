@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from arl_trainer.core.records import Episode, scored_returns, turns_of
+from arl_trainer.core.tables import text_table
 from arl_trainer.core.terminal import printable
 from arl_trainer.evaluation.statistics import CONFIDENCE, mean_interval, pass_at, success_interval
 
@@ -30,35 +31,39 @@ def results(episodes: Sequence[Episode], samples: int) -> dict[str, Any]:
 
 
 def table(report: dict[str, Any]) -> str:
+    """A row for all episodes, one for each environment and one for each task type, and then how episodes ended."""
     overall = report["overall"]
-    columns: dict[str, Callable[[dict[str, Any]], str]] = {
-        "tasks": lambda row: str(row["tasks"]),
-        "episodes": lambda row: str(row["episodes"]),
-    }
-    if overall["success"] is not None:
-        columns["success"] = lambda row: _shown(row["success"], ".1%")
-        columns[f"{report['confidence']:.0%} interval"] = lambda row: _range(row["interval"], ".1%")
-
-    def add(heading: str, form: str, key: str, k: str | None = None) -> None:
-        columns[heading] = lambda row: _shown(row[key] if k is None else row[key][k], form)
-
-    for k in list(overall["pass_at"])[1:] if overall["success"] is not None else ():
-        add(f"pass@{k}", ".1%", "pass_at", k)
-    if overall["score"] is not None:
-        add("score", ".3f", "score")
-    add("return", ".3f", "return")
-    if overall["success"] is None:
-        columns[f"{report['confidence']:.0%} interval"] = lambda row: _range(row["return_interval"], ".3f")
-    add("turns", ".1f", "turns")
-    add("tokens", ".1f", "tokens")
-    add("valid", ".1%", "valid")
-    rows = [("all", overall), *report["by_env"].items(), *report["by_task_type"].items()]
-    cells = [["", *columns]]
-    cells += [[printable(" ".join(name.split())), *(cell(row) for cell in columns.values())] for name, row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells]
+    summaries = [("all", overall), *report["by_env"].items(), *report["by_task_type"].items()]
+    headings = list(_cells(overall, report))
+    rows = [["", *headings]]
+    for name, summary in summaries:
+        label = printable(" ".join(name.split()))
+        rows.append([label, *_cells(summary, report).values()])
+    figures = text_table(rows, right_aligned=range(1, len(headings) + 1))
     endings = ", ".join(f"{count} {ending}" for ending, count in report["endings"].items())
-    return "\n".join([*lines, "", f"Endings: {endings}."])
+    return f"{figures}\n\nEndings: {endings}."
+
+
+def _cells(summary: dict[str, Any], report: dict[str, Any]) -> dict[str, str]:
+    """One row, by heading. The overall summary decides which columns there are."""
+    overall = report["overall"]
+    has_success = overall["success"] is not None
+    interval = f"{report['confidence']:.0%} interval"
+    cells = {"tasks": str(summary["tasks"]), "episodes": str(summary["episodes"])}
+    if has_success:
+        cells["success"] = _shown(summary["success"], ".1%")
+        cells[interval] = _range(summary["interval"], ".1%")
+        for k in list(overall["pass_at"])[1:]:  # pass@1 is the success rate
+            cells[f"pass@{k}"] = _shown(summary["pass_at"][k], ".1%")
+    if overall["score"] is not None:
+        cells["score"] = _shown(summary["score"], ".3f")
+    cells["return"] = _shown(summary["return"], ".3f")
+    if not has_success:
+        cells[interval] = _range(summary["return_interval"], ".3f")
+    cells["turns"] = _shown(summary["turns"], ".1f")
+    cells["tokens"] = _shown(summary["tokens"], ".1f")
+    cells["valid"] = _shown(summary["valid"], ".1%")
+    return cells
 
 
 def _summary(episodes: Sequence[Episode], samples: int, scored: bool) -> dict[str, Any]:

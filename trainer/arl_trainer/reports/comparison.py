@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
 from arl_trainer.core.errors import UsageError
+from arl_trainer.core.tables import text_table
 from arl_trainer.core.terminal import printable
 from arl_trainer.reports.charts import is_share
 from arl_trainer.reports.groups import Group, differing_keys, seed_of
@@ -98,10 +99,5 @@ def one_line(text: str) -> str:
 
 
 def _table(rows: list[list[str]], numbers: range) -> str:
-    rows = [[one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = (
-        [(cell.rjust if place in numbers else cell.ljust)(widths[place]) for place, cell in enumerate(row)]
-        for row in rows
-    )
-    return "".join("  ".join(row).rstrip() + "\n" for row in padded)
+    escaped = [[one_line(cell) for cell in row] for row in rows]
+    return text_table(escaped, right_aligned=numbers) + "\n"

@@ -5,7 +5,7 @@ import textwrap
 from argparse import ArgumentParser
 from typing import Any
 
-from arl_trainer.config.flags import assign, toml_value
+from arl_trainer.config.flags import Flag, assign, parse_flags, toml_value
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.redaction import remember_secrets
 from arl_trainer.core.terminal import printable
@@ -58,14 +58,14 @@ def main(arguments: list[str]) -> None:
 
 
 def _take_options(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
-    given: dict[str, Any] = {"env": {"options": {}}}
-    rest, left = [], list(arguments)
-    while left:
-        if not (flag := left.pop(0)).startswith(_OPTION):
-            rest.append(flag)
-            continue
-        name, equals, text = flag.removeprefix("--").partition("=")
-        if not equals and (not left or left[0].startswith("--")):
-            raise UsageError(f"{flag} has no value. Write {flag} VALUE.")
-        assign(given, name.replace("-", "_").split("."), toml_value(text if equals else left.pop(0)))
-    return given["env"]["options"], rest
+    """Return the table that the --env.options flags spell, and the other arguments."""
+    settings: dict[str, Any] = {"env": {"options": {}}}
+    others = []
+    for flag in parse_flags(arguments, prefix=_OPTION):
+        if not isinstance(flag, Flag):
+            others.append(flag)
+        elif flag.text is None:
+            raise UsageError(f"{flag.written} has no value. Write {flag.written} VALUE.")
+        else:
+            assign(settings, flag.path, toml_value(flag.text))
+    return settings["env"]["options"], others

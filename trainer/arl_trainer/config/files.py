@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from arl_trainer.config import stored
-from arl_trainer.config.flags import assign, toml_value
+from arl_trainer.config.flags import Flag, assign, parse_flags, toml_value
 from arl_trainer.config.presets import PRESETS, length_defaults, preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS, Config
 from arl_trainer.config.sections import MixedEnv, Stage
@@ -48,7 +48,7 @@ def load_config(source: str, flags: Sequence[str] = (), *, resuming: bool = Fals
         if Path(str(raw["run"].get("dir"))).resolve() != folder.resolve():
             raw["run"]["dir"] = str(folder)
     remember_secrets(raw)
-    _override(raw, _parse_flags(flags), is_stored=is_stored)
+    _override(raw, _overrides(flags), is_stored=is_stored)
     if is_stored:
         stored.require_secrets(raw, path)
     return _validated(raw, path.stem, resuming=resuming)
@@ -166,23 +166,22 @@ def _nearest_key(key: str) -> str:
     return f"Did you mean {' or '.join(candidates)}?" if candidates else "`arl train --help` lists the keys."
 
 
-def _parse_flags(flags: Sequence[str]) -> list[tuple[list[str], Any]]:
-    """Return each flag's path and value. The schema converts text, except inside a free table."""
-    parsed, rest = [], list(flags)
-    while rest:
-        flag = rest.pop(0)
-        if not flag.startswith("--"):
+def _overrides(arguments: Sequence[str]) -> list[tuple[list[str], Any]]:
+    """Return each flag's path and value. The schema converts text, except in a list or a free table."""
+    overrides = []
+    for flag in parse_flags(arguments):
+        if not isinstance(flag, Flag):
             raise UsageError(f"{flag!r} is not a flag. Write settings as --section.key value.")
-        name, equals, text = flag[2:].partition("=")
-        path = name.replace("-", "_").split(".")
-        key = ".".join(path[:2])
-        _check_key(key if key in TABLES else ".".join(path), "There")
-        if not equals:
-            if not rest or rest[0].startswith("--"):
-                raise UsageError(f"{flag} has no value. Write {flag} VALUE, with true or false for a switch.")
-            text = rest.pop(0)
-        parsed.append((path, toml_value(text) if key in TABLES or key in LISTS else text))
-    return parsed
+        key = ".".join(flag.path[:2])
+        if key not in TABLES:  # in which any name is allowed
+            _check_key(".".join(flag.path), "There")
+        if flag.text is None:
+            raise UsageError(
+                f"{flag.written} has no value. Write {flag.written} VALUE, with true or false for a switch."
+            )
+        value = toml_value(flag.text) if key in TABLES or key in LISTS else flag.text
+        overrides.append((flag.path, value))
+    return overrides
 
 
 def _override(raw: Raw, flags: list[tuple[list[str], Any]], *, is_stored: bool) -> None:

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
         raise UsageError(f"--out is {out}, but must name a file that ends in .html.")
     files = run.episode_files()
     page = render(run, files if given.steps is None else _within(files, given.steps))
-    write_output(out, page.encode(errors="backslashreplace"))
+    write_output(out, page)
     for note in dict.fromkeys(run.notes):
         print(printable(f"warning: {note}"), file=sys.stderr)
     print(printable(f"The report is in {out}"))

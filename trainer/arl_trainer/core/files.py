@@ -2,49 +2,64 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 
-def staging(path: Path) -> Path:
-    """Where a file or folder is written before it takes its name."""
-    return path.with_name(f".{path.name}.partial")
+def write(path: Path, content: str | bytes, *, private: bool = False) -> None:
+    """Replace a file atomically. Text is written as UTF-8, and only its owner can read a private file."""
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # two commands may write one report at once
+    try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if private else 0o666)
+        partial.write_bytes(content)
+        _sync(partial)
+        partial.replace(path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
-def write(path: Path, text: str, *, private: bool = False) -> None:
-    staging(path).unlink(missing_ok=True)
-    staging(path).touch(0o600 if private else 0o666)
-    staging(path).write_text(text, encoding="utf-8", errors="backslashreplace")
-    _sync(staging(path))
-    staging(path).replace(path)
+def staging(folder: Path) -> Path:
+    """Where a folder is written before it takes its name."""
+    return folder.with_name(f".{folder.name}.partial")
 
 
 def stage(folder: Path) -> None:
+    """Make an empty staging folder, for `commit` to finish."""
     shutil.rmtree(staging(folder), ignore_errors=True)
     staging(folder).mkdir()
 
 
 def commit(folder: Path) -> None:
-    for path in (*staging(folder).rglob("*"), staging(folder)):
+    """Give the staged folder its name, in place of any folder that has it now."""
+    staged = staging(folder)
+    for path in (*staged.rglob("*"), staged):
         _sync(path)  # or after a power cut the name could stand over empty files
     old = folder.with_name(f".{folder.name}.old")
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
-    staging(folder).rename(folder)
+    staged.rename(folder)
     _sync(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder is never taken for a whole one."""
-    shutil.rmtree(staging(folder), ignore_errors=True)
-    shutil.rmtree(folder.rename(staging(folder)))
+    """Delete a folder. It is renamed first, so that a half-deleted one is never taken for a whole one."""
+    doomed = staging(folder)
+    shutil.rmtree(doomed, ignore_errors=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
 
 
 def tidy(parent: Path) -> None:
     """Undo the writes and commits that a crash cut short in this folder."""
     for old in parent.glob(".*.old"):
-        folder = old.with_name(old.name[1:].removesuffix(".old"))
+        folder = old.with_name(old.name.removeprefix(".").removesuffix(".old"))
         if folder.exists():
             shutil.rmtree(old)
         else:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from arl_kernels.arguments import HEAD_SCHEMA, HeadCall, head_call
 from arl_kernels.config import LossConfig, LossStats
-from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, LossPlan, loss_call, loss_stats
+from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, loss_call
+from arl_kernels.loss_plan import LossPlan, loss_stats
 from arl_kernels.ops import define, fake_gradients, refuse_second_derivative, wanted_gradients
 from arl_kernels.schedule import Schedule, scored_rows
 

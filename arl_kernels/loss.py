@@ -7,7 +7,8 @@ from torch import Tensor
 from arl_kernels import backends
 from arl_kernels.arguments import check_backend, check_tensors
 from arl_kernels.config import LossConfig, LossStats
-from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, LossPlan, loss_call, loss_stats, per_token
+from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, loss_call, per_token
+from arl_kernels.loss_plan import LossPlan, loss_stats
 from arl_kernels.ops import define, refuse_second_derivative
 
 

@@ -97,7 +97,7 @@ def check_on(name, installed, model, monkeypatch, **changes):
     major, minor = CARDS[name]
     properties = SimpleNamespace(name=name, major=major, minor=minor)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(card, "_is_installed", installed.__contains__)
+    monkeypatch.setattr("arl_trainer.models.flash_attention._is_installed", installed.__contains__)
     preflight.check_learner(*resolved(model, **{"model__dtype": "float16"} | changes), torch.device("cuda"))
 
 

@@ -1,16 +1,12 @@
 """Refuses what this GPU cannot run, before the model loads."""
 
-from importlib import metadata
-
 import torch
 
 from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
+from arl_trainer.models.flash_attention import HOPPER_AND_BLACKWELL, flash_version
 
 AMPERE = 8  # a major compute capability
-HOPPER_AND_BLACKWELL = (9, 10)
-# From the newest down: each flash-attn's package, and the major compute capabilities that it runs on.
-FLASH = {4: ("flash-attn-4", HOPPER_AND_BLACKWELL), 3: ("flash-attn-3", (9,)), 2: ("flash-attn", (8, 9, 10, 12))}
 
 
 def check(learner: LearnerConfig, dtype: str, device: torch.device) -> None:
@@ -32,15 +28,3 @@ def check(learner: LearnerConfig, dtype: str, device: torch.device) -> None:
             f"learner.attention is flash, but no flash-attn that runs on {name} is installed. flash-attn 4 needs an "
             f"H100 or a B200. Pass --learner.attention {other}, or run: {install}"
         )
-
-
-def flash_version(major: int) -> int | None:
-    """The newest installed flash-attn that runs on this major compute capability."""
-    for version, (package, capabilities) in FLASH.items():
-        if major in capabilities and _is_installed(package):
-            return version
-    return None
-
-
-def _is_installed(package: str) -> bool:
-    return any(metadata.distributions(name=package))

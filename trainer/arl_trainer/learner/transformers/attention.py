@@ -8,18 +8,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from arl_trainer.launch import card
 from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
 from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
 from arl_trainer.models.architecture import refuse_extras
+from arl_trainer.models.flash_attention import flash_version
 
 TREE = "arl_tree"
 
 
 def flash_attention() -> str:
     """Transformers' name for the newest flash-attn that is installed, and that runs on this card."""
-    return f"flash_attention_{card.flash_version(torch.cuda.get_device_capability()[0])}"
+    return f"flash_attention_{flash_version(torch.cuda.get_device_capability()[0])}"
 
 
 def as_tree(batch: MicroBatch, dtype: torch.dtype) -> dict[str, Any]:

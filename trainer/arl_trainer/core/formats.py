@@ -7,25 +7,46 @@ from arl_trainer.core.errors import UsageError
 FORMAT_VERSION = 2  # of a run folder
 READABLE_VERSIONS = (1, 2)
 
-# These leave the metrics of a given step as they are, up to rounding.
+# These leave the metrics of a given step as they are, up to rounding. Each is matched as a prefix of a key.
 NEUTRAL_KEYS = (
-    *("run.dir", "run.steps", "run.budget", "run.sinks", "run.timeout_minutes", "run.outage_seconds"),
-    *("sft.price", "eval.every", "checkpoint."),
-    *(f"env.{key}" for key in ("workers", "timeout", "episodes_per_worker")),
-    *(f"learner.{key}" for key in ("tp", "pp", "fsdp", "recompute", "offload", "liger", "kernels", "pack_tokens")),
-    *(f"rollout.{key}" for key in ("tp", "sleep", "urls", "weights_via", "cache_tokens")),
+    "run.dir",
+    "run.steps",
+    "run.budget",
+    "run.sinks",
+    "run.timeout_minutes",
+    "run.outage_seconds",
+    "sft.price",
+    "eval.every",
+    "checkpoint.",
+    "env.workers",
+    "env.timeout",
+    "env.episodes_per_worker",
+    "learner.tp",
+    "learner.pp",
+    "learner.fsdp",
+    "learner.recompute",
+    "learner.offload",
+    "learner.liger",
+    "learner.kernels",
+    "learner.pack_tokens",
+    "rollout.tp",
+    "rollout.sleep",
+    "rollout.urls",
+    "rollout.weights_via",
+    "rollout.cache_tokens",
 )
 FREE_KEYS = (*NEUTRAL_KEYS, "eval.", "guard.")  # a resumed run may change these
 
 
 def check_version(file: object, version: object) -> None:
+    """Refuse a file in a format that this release cannot read."""
     if version not in READABLE_VERSIONS:
         raise UsageError(f"{file} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
-    """A line of guard.jsonl."""
+    """What the guard found at one step, and did about it. A line of guard.jsonl."""
 
     step: int
     kind: str

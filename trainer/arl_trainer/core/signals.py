@@ -29,9 +29,11 @@ def request_stop(number: int) -> None:
 @contextmanager
 def stop_requests() -> Iterator[None]:
     """Turn signals into requests to stop. A second Ctrl-C interrupts at once."""
-    numbers: list[int] = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # as under nohup
-        numbers.remove(signal.SIGHUP)
+    numbers: list[int] = []
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        numbers += STOP_SIGNALS
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # as under nohup
+            numbers.remove(signal.SIGHUP)
     _requests.clear()
     try:
         with caught(numbers, _on_signal):
@@ -42,8 +44,12 @@ def stop_requests() -> Iterator[None]:
 
 @contextmanager
 def caught(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """In this process alone. A forked child gets the old handlers back, or `Process.terminate` could not end it."""
-    _replaced.update({number: signal.signal(number, handler) for number in numbers})
+    """Handle these signals, in this process alone.
+
+    A forked child gets the old handlers back, or `Process.terminate` could not end it.
+    """
+    for number in numbers:
+        _replaced[number] = signal.signal(number, handler)
     try:
         yield
     finally:
@@ -51,7 +57,7 @@ def caught(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Itera
 
 
 def die_with_torchrun() -> None:
-    """A rank outlives a torchrun that is killed, and would keep the run's lock and its GPU."""
+    """Have the kernel kill this rank if torchrun is killed. It would otherwise keep the run's lock and its GPU."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -72,7 +78,7 @@ def _restore_handlers() -> None:
 
 
 def _before_fork() -> None:
-    """A signal that reached the child before it has its handlers would be lost."""
+    """Block the caught signals. One that reached the child before it has its own handlers would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
 
 

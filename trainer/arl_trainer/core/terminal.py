@@ -1,4 +1,4 @@
-"""Text from models and environments must not steer the terminal, and a terminal that is gone must not end a run."""
+"""Writes to the terminal safely: a model's text must not steer it, and its loss must not cost a run its work."""
 
 import os
 import re
@@ -17,11 +17,12 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
+    """The text with its control codes escaped and its secrets hidden."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
 def notify(text: str) -> None:
-    """For what a user should know at once, from any part of the program."""
+    """Print to stderr what a user should know at once, from any part of the program."""
     with stopping_if_closed(sys.stderr):
         print(printable(text), file=sys.stderr, flush=True)
 
@@ -37,6 +38,7 @@ def stopping_if_closed(stream: IO[str]) -> Iterator[None]:
 
 
 def silence(stream: IO[str]) -> None:
+    """Send whatever is still written to the stream to the null device."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
@@ -54,7 +56,7 @@ def prepare_streams() -> None:
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Also what libraries and child processes write to the descriptor itself."""
+    """Send standard output to stderr, including what libraries and child processes write to the descriptor."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

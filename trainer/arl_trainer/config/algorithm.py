@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from arl_kernels import LossConfig
 from arl_kernels.config import Aggregation, KlEstimator, Objective
-from arl_trainer.config.presets import PRESETS, preset_values
+from arl_trainer.config.presets import DEFAULT_PRESET, PRESETS, preset_values
 from arl_trainer.config.section import Count, NonNegative, Positive, Section, Share, Switchable, Whole, or_plugin
 from arl_trainer.core.errors import suggest
 
@@ -18,29 +18,31 @@ FILTERS = ("none", "dynamic", "variance", "farthest-point")
 
 
 class AlgorithmConfig(Section):
-    preset: str = "sampo"
+    preset: str = DEFAULT_PRESET
     """It gives the default of every other key in this section: sampo, grpo, dr-grpo, dapo, gspo, cispo, cispo-masked,
     sapo, gigpo, empg, ppo, reinforce++, rloo, starpo, starpo-s or strata."""
     objective: Objective
-    """The policy term of the loss."""
+    """The policy-gradient term of the loss."""
     aggregation: Aggregation
-    """How the tokens' terms are averaged."""
+    """How the per-token losses are averaged."""
     clip_low: float
-    """The ratio's lower bound is 1 - clip_low."""
+    """The importance ratio is clipped below at 1 - clip_low."""
     clip_high: float
-    """The ratio's upper bound is 1 + clip_high."""
+    """The importance ratio is clipped above at 1 + clip_high."""
     dual_clip: Switchable
-    """For ppo: the largest ratio at which a negative advantage has a gradient, or none."""
+    """For ppo: the largest importance ratio at which a negative advantage has a gradient, or none."""
     tau_pos: float
     """sapo's temperature for positive advantages."""
     tau_neg: float
-    """sapo's temperature for the rest."""
+    """sapo's temperature for the other advantages."""
     seq_mask_delta: Switchable
-    """Drop a bad turn once its mean log-ratio is below minus this, or none."""
+    """Off-policy sequence masking: drop a turn with a negative advantage once its mean log importance ratio is below
+    minus this, or none."""
     tis_cap: Switchable
-    """Correct for the gap between engine and learner, with weights up to this, or none."""
+    """Truncated importance sampling: correct for the gap between the engine's and the learner's log-probs, with weights
+    up to this, or none."""
     kl_coef: float
-    """The weight of the KL term to the policy as it was just before RL."""
+    """The weight of the loss's KL term to the reference model, which is the policy as it was just before RL."""
     kl_decay_steps: Whole
     """kl_coef falls linearly to a tenth by this RL step, and stays there. With 0 it is constant."""
     kl_estimator: KlEstimator
@@ -48,9 +50,11 @@ class AlgorithmConfig(Section):
     entropy_coef: float
     """The weight of the entropy bonus."""
     estimator: Annotated[str, or_plugin(GROUP_ESTIMATORS + TOKEN_ESTIMATORS)]
-    """The advantage: grpo, dr-grpo, rloo, gigpo, empg, strata, reinforce++, gae, bilevel-gae or file.py:function."""
+    """The advantage estimator: grpo, dr-grpo, rloo, gigpo, empg, strata, reinforce++, gae, bilevel-gae or
+    file.py:function."""
     pool: Literal["turns", "episodes"]
-    """What counts as one score of a group, for grpo, dr-grpo, gigpo and empg."""
+    """Whether a group's mean and standard deviation are taken over its turns or its episodes, for grpo, dr-grpo, gigpo
+    and empg."""
     gamma: Share
     """The discount: for each turn under gigpo, and for each token under reinforce++ and the two GAEs."""
     lam: Share
@@ -60,7 +64,8 @@ class AlgorithmConfig(Section):
     whiten: bool
     """Standardise the advantages of reinforce++ and the two GAEs over the batch's tokens."""
     reward_kl_coef: NonNegative
-    """For reinforce++ and gae: each token pays this much of its log-ratio to the reference."""
+    """For reinforce++ and gae: the KL penalty in the reward. Each token loses this much of its log-ratio to the
+    reference model."""
     state_key: Literal["state", "observation"]
     """What makes gigpo's step groups: the environment's exact state, or the observation's text as in ARLArena."""
     step_weight: NonNegative
@@ -72,50 +77,50 @@ class AlgorithmConfig(Section):
     empg_k_next: NonNegative
     """How quickly empg's bonus falls with the next turn's entropy."""
     empg_zeta: NonNegative
-    """The size of that bonus."""
+    """The size of empg's bonus."""
     strategies: Annotated[Count, Field(ge=2)]
-    """strata plays rollout.group_size episodes under each of this many strategies for a task."""
+    """strata samples rollout.group_size episodes under each of this many strategies for a task."""
     candidates: Count
     """How many strategies the farthest-point filter chooses from."""
     strategy_tokens: Count
-    """The limit of a strategy, and of a judgment."""
+    """The most tokens in a strategy, and in a judgment."""
     encoder: str
     """The Sentence Transformers model with which farthest-point compares strategies."""
     top_fraction: Annotated[Share, Field(gt=0)]
     """A strategy's score is the mean of this share of its best returns."""
     kappa: NonNegative
-    """Taken from a turn that the policy itself judges useless. With 0 there is no judgment."""
+    """For strata: the penalty on a turn that the policy itself judges useless. With 0 there is no judgment."""
     reward_scale: Positive
     """Multiplies the environment's rewards."""
     format_penalty: NonNegative
-    """Taken from a turn whose reply is malformed or whose action is invalid."""
+    """The penalty on a turn whose reply is malformed or whose action is invalid."""
     length_penalty: NonNegative
-    """Taken from a reply that reaches its token limit."""
+    """The penalty on a reply that reaches its token limit: DAPO's overlong penalty."""
     length_buffer: Count
     """The length penalty rises from 0 over this many tokens before the limit. Under dapo and cispo, by default a
     fifth of rollout.max_tokens."""
     filter: Annotated[str, or_plugin(FILTERS)]
-    """none; dynamic, which replaces tasks whose episodes all score the same; variance, which keeps those that differ
-    most; farthest-point, which picks unlike strategies; or file.py:function."""
+    """none; dynamic, DAPO's dynamic sampling, which replaces tasks whose episodes all score the same; variance, which
+    keeps the tasks whose episodes differ most; farthest-point, which picks unlike strategies; or file.py:function."""
     max_rounds: Count
-    """How many rounds of tasks the dynamic filter may play."""
+    """How many rounds of tasks the dynamic filter may sample for one step."""
     filter_after: Whole
     """The dynamic filter stays off for this many steps, while failed groups still teach the format."""
     keep_fraction: Annotated[Share, Field(gt=0)]
     """The share of groups that the variance filter keeps."""
     minibatches: Count
-    """Optimizer steps for each pass over a batch."""
+    """Optimizer steps for each pass over a batch. All after a batch's first are off-policy."""
     minibatch_size: Whole
     """Above 0 it replaces minibatches: the most turns in each, or episodes if rollout.context is history."""
     epochs: Annotated[Count, Field(le=1000)]
-    """Passes over each batch."""
+    """Passes over each batch (PPO epochs)."""
 
     @model_validator(mode="before")
     @classmethod
     def _fill_from_preset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        preset = str(given.get("preset", "sampo"))
+        preset = str(given.get("preset", DEFAULT_PRESET))
         if preset not in PRESETS:
             raise ValueError(f"algorithm.preset is {preset!r}, which does not exist. {suggest(preset, PRESETS)}")
         return preset_values(preset, given) | given
@@ -148,6 +153,7 @@ class AlgorithmConfig(Section):
 
     @property
     def clips(self) -> bool:
+        """Whether the objective clips the importance ratio."""
         return self.objective in ("ppo", "gspo", "cispo")
 
     @property
@@ -160,11 +166,16 @@ class AlgorithmConfig(Section):
 
     @property
     def writes_strategies(self) -> bool:
+        """Whether the policy writes a strategy before each episode, as in StraTA."""
         return self.estimator == "strata"
 
     def minibatch_count(self, units: int) -> int:
-        return math.ceil(units / self.minibatch_size) if self.minibatch_size else self.minibatches
+        """How many minibatches a batch of this many turns, or episodes, is split into."""
+        if self.minibatch_size:
+            return math.ceil(units / self.minibatch_size)
+        return self.minibatches
 
     def loss(self, *, norm_length: int) -> LossConfig:
+        """The keys that the loss kernel reads. `norm_length` is the divisor of seq-mean-token-const."""
         shared = {field.name: getattr(self, field.name) for field in fields(LossConfig) if field.name != "norm_length"}
         return LossConfig(norm_length=norm_length, **shared)

@@ -1,6 +1,5 @@
 """Reads a config from a TOML file or a shipped recipe and the flags on top of it, and writes one back."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -12,24 +11,26 @@ from typing import Any
 
 import tomli_w
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from arl_trainer.config import stored
 from arl_trainer.config.flags import Flag, assign, parse_flags, toml_value
-from arl_trainer.config.presets import PRESETS, length_defaults, preset_values
+from arl_trainer.config.messages import explain, suggest_key
+from arl_trainer.config.presets import DEFAULT_PRESET, PRESETS, as_stored, length_defaults, preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS, Config
-from arl_trainer.config.sections import MixedEnv, Stage
 from arl_trainer.config.stored import Raw
 from arl_trainer.core.errors import UsageError, suggest
 from arl_trainer.core.formats import FORMAT_VERSION, check_version
 from arl_trainer.core.redaction import leaves, redacted, remember_secrets
 from arl_trainer.core.terminal import printable
 
+# A flag's value is read as TOML for these keys. A free table takes any name under it.
 LISTS = ("rollout.urls", "run.sinks", "env.mix", "curriculum.stages")
 TABLES = ("env.options", "eval.options", "model.template_kwargs")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # a NUL, or what stands for a byte that is not UTF-8
 
 
 def recipes() -> dict[str, Path]:
+    """The shipped recipes' files, by name."""
     folder = Path(str(files("arl_trainer"))) / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
@@ -43,9 +44,11 @@ def load_config(source: str, flags: Sequence[str] = (), *, resuming: bool = Fals
     if path is None:
         raise UsageError(f"{source} is neither a file nor a shipped recipe. {suggest(Path(source).stem, recipes())}")
     raw, is_stored = _read(path)
-    if is_stored and (folder := stored.run_folder_of(path)):
+    folder = stored.run_folder_of(path) if is_stored else None
+    if folder is not None:
         raw = stored.with_secrets(raw, folder)
-        if Path(str(raw["run"].get("dir"))).resolve() != folder.resolve():
+        has_moved = Path(str(raw["run"].get("dir"))).resolve() != folder.resolve()
+        if has_moved:
             raw["run"]["dir"] = str(folder)
     remember_secrets(raw)
     _override(raw, _overrides(flags), is_stored=is_stored)
@@ -60,8 +63,9 @@ def config_from(sections: dict[str, Any], name: str = "run", *, resuming: bool =
 
 
 def stored_config(file: Path) -> Config:
-    """As a run wrote it, without its secrets."""
-    return _validated(redacted(_read(file)[0]), file.stem, resuming=False)
+    """The config that a run wrote to this file, with its secrets hidden."""
+    raw, _ = _read(file)
+    return _validated(redacted(raw), file.stem, resuming=False)
 
 
 def _validated(raw: Raw, name: str, *, resuming: bool) -> Config:
@@ -79,10 +83,11 @@ def _parsed(raw: Raw) -> Config:
     try:
         return Config.model_validate(raw)
     except ValidationError as error:
-        raise UsageError("\n".join(map(_explain, error.errors()))) from None
+        raise UsageError("\n".join(map(explain, error.errors()))) from None
 
 
 def _keep_stored_settings(raw: Raw, folder: Path) -> None:
+    """Fill in the defaults that the run in this folder began with, from its newest readable checkpoint."""
     for file in sorted(folder.glob(f"checkpoints/step_*/{stored.CONFIG_FILE}"), reverse=True):
         with suppress(UsageError):  # the run folder's own check names a damaged one
             stored.keep_settings(raw, _as_tables(stored_config(file)))
@@ -90,28 +95,35 @@ def _keep_stored_settings(raw: Raw, folder: Path) -> None:
 
 
 def _folder(raw: Raw, name: str) -> str:
-    preset, seed = raw["algorithm"].get("preset", "sampo"), raw["run"].get("seed", 0)
-    return os.path.expanduser(str(raw["run"].get("dir") or f"runs/{printable(name)}-{preset}-seed{seed}"))
+    """run.dir, or its default."""
+    preset = raw["algorithm"].get("preset", DEFAULT_PRESET)
+    seed = raw["run"].get("seed", 0)
+    folder = raw["run"].get("dir") or f"runs/{printable(name)}-{preset}-seed{seed}"
+    return os.path.expanduser(str(folder))
 
 
 def _check_text(raw: Raw) -> None:
     for path, value in leaves(raw):
-        if re.search("[\0\ud800-\udfff]", f"{'.'.join(map(str, path))} {value if isinstance(value, str) else ''}"):
-            raise UsageError(f"{'.'.join(map(str, path))} holds a NUL, or a byte that is not UTF-8. Take it out.")
+        key = stored.dotted(path)
+        text = value if isinstance(value, str) else ""
+        if _UNSTORABLE.search(key + text):
+            raise UsageError(f"{key} holds a NUL, or a byte that is not UTF-8. Take it out.")
 
 
 def replace(config: Config, section: str, **values: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+    """A copy with some keys of one section changed. The new values are not validated."""
+    changed = getattr(config, section).model_copy(update=values)
+    return config.model_copy(update={section: changed})
 
 
 def to_toml(config: Config) -> str:
-    """Without its secrets."""
+    """The text of a run's config.toml, with its secrets hidden."""
     return tomli_w.dumps({"format_version": FORMAT_VERSION} | redacted(_as_tables(config)))
 
 
 def _as_tables(config: Config) -> Raw:
     raw = config.model_dump(exclude_none=True)
-    raw["algorithm"] = {key: "none" if value is None else value for key, value in config.algorithm}
+    raw["algorithm"] = as_stored(dict(config.algorithm))
     return raw
 
 
@@ -126,20 +138,21 @@ def _read(path: Path) -> tuple[Raw, bool]:
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     version = raw.pop("format_version", None)
-    if version is None and stored.run_folder_of(path) and not raw:
-        raise UsageError(f"{path} is empty. Each checkpoint holds a copy of it, which can take its place.")
-    if version is not None:
-        check_version(path, version)
+    if version is None:
+        if not raw and stored.run_folder_of(path):
+            raise UsageError(f"{path} is empty. Each checkpoint holds a copy of it, which can take its place.")
+        return _checked_sections(raw, str(path)), False
+    check_version(path, version)
     sections = _checked_sections(raw, str(path))
-    if version is not None:
-        stored.migrate(sections, version)
-    return sections, version is not None
+    stored.migrate(sections, version)
+    return sections, True
 
 
 def _checked_sections(raw: dict[str, Any], path: str) -> Raw:
+    """Refuse unknown sections and keys, and add the sections that are left out."""
     for name, section in raw.items():
         if not isinstance(section, dict):
-            hint = f"Write [{name}] on a line, and its keys below." if name in SECTIONS else _nearest_key(name)
+            hint = f"Write [{name}] on a line, and its keys below." if name in SECTIONS else suggest_key(name)
             raise UsageError(f"{path}: {name} stands outside any section. {hint}")
         if name not in SECTIONS:
             raise UsageError(f"{path}: there is no section [{name}]. {suggest(name, SECTIONS)}")
@@ -150,20 +163,7 @@ def _checked_sections(raw: dict[str, Any], path: str) -> Raw:
 
 def _check_key(key: str, opening: str) -> None:
     if key not in KEYS:
-        raise UsageError(f"{opening} is no key {key}. {_nearest_key(key)}")
-
-
-def _nearest_key(key: str) -> str:
-    """Prefers the same name in another section, then a like name in the same section, then any like name."""
-    section, _, name = key.lower().rpartition(".")
-    names = {known: known.partition(".")[2] for known in KEYS}
-    candidates = (
-        [known for known in KEYS if known == key.lower()]
-        or [known for known in KEYS if names[known] == name]
-        or difflib.get_close_matches(key.lower(), [known for known in KEYS if known.startswith(f"{section}.")], 1, 0.8)
-        or [known for known in KEYS if names[known] in difflib.get_close_matches(name, names.values(), 1)]
-    )
-    return f"Did you mean {' or '.join(candidates)}?" if candidates else "`arl train --help` lists the keys."
+        raise UsageError(f"{opening} is no key {key}. {suggest_key(key)}")
 
 
 def _overrides(arguments: Sequence[str]) -> list[tuple[list[str], Any]]:
@@ -185,34 +185,28 @@ def _overrides(arguments: Sequence[str]) -> list[tuple[list[str], Any]]:
 
 
 def _override(raw: Raw, flags: list[tuple[list[str], Any]], *, is_stored: bool) -> None:
+    """Apply the flags in place, and drop the settings that they make meaningless."""
     given = {".".join(path): value for path, value in flags}
-    if given.get("env.name", raw["env"].get("name")) != raw["env"].get("name"):
-        raw["env"] = {key: value for key, value in raw["env"].items() if key not in ("options", "data")}
-        raw["curriculum"] = {}
-        raw["eval"] = {key: value for key, value in raw["eval"].items() if key not in ("options", "data", "split")}
-    preset = str(raw["algorithm"].get("preset", "sampo"))
-    if is_stored and given.get("algorithm.preset", preset) != preset and preset in PRESETS:
-        # A stored config spells out its whole preset. Only what departs from it carries over to another.
-        defaults = {key: "none" if value is None else value for key, value in preset_values(preset).items()}
-        defaults |= length_defaults(preset, raw["rollout"].get("max_tokens", 0))
-        raw["algorithm"] = {key: value for key, value in raw["algorithm"].items() if value != defaults.get(key)}
+    env = raw["env"].get("name")
+    if given.get("env.name", env) != env:
+        _drop_settings_of_env(raw)
+    preset = str(raw["algorithm"].get("preset", DEFAULT_PRESET))
+    changes_preset = given.get("algorithm.preset", preset) != preset
+    if is_stored and changes_preset and preset in PRESETS:
+        _drop_defaults_of_preset(raw, preset)
     for path, value in flags:
         assign(raw, path, value)
 
 
-def _explain(error: ErrorDetails) -> str:
-    key, value = ".".join(map(str, error["loc"])), error["input"]
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    if error["type"] == "extra_forbidden":  # only within a list of tables, since the sections are checked before
-        known = (MixedEnv if key.startswith("env.") else Stage).model_fields
-        return f"There is no key {key}. {suggest(str(error['loc'][-1]), known)}"
-    if error["type"] == "missing" and len(error["loc"]) > 2:
-        return f"{key} is not set. Each such table needs it."
-    if error["type"] == "missing":
-        return f"{key} is not set. Put it in the config file, or pass --{key} VALUE."
-    if error["type"] == "literal_error":
-        return f"{key} is {value!r}, but must be {error['ctx']['expected']}."
-    if error["type"] == "dict_type":
-        return f"{key} is {value!r}, but must be a table. Pass --{key}.NAME VALUE."
-    return f"{key} is {value!r:.100}. {error['msg']}."
+def _drop_settings_of_env(raw: Raw) -> None:
+    """One environment's options, data and stages do not fit another."""
+    raw["env"] = {key: value for key, value in raw["env"].items() if key not in ("options", "data")}
+    raw["eval"] = {key: value for key, value in raw["eval"].items() if key not in ("options", "data", "split")}
+    raw["curriculum"] = {}
+
+
+def _drop_defaults_of_preset(raw: Raw, preset: str) -> None:
+    """A stored config spells out its whole preset. Only what departs from it carries over to another."""
+    defaults = as_stored(preset_values(preset))
+    defaults |= length_defaults(preset, raw["rollout"].get("max_tokens", 0))
+    raw["algorithm"] = {key: value for key, value in raw["algorithm"].items() if value != defaults.get(key)}

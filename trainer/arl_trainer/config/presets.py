@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+DEFAULT_PRESET = "sampo"
+
 _COMMON: dict[str, Any] = {
     "objective": "ppo",
     "aggregation": "token-mean",
@@ -88,7 +90,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 def preset_values(name: str, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Every algorithm key's default under a preset. A few follow the user's choice of objective and estimator."""
     values = _COMMON | PRESETS[name]
-    objective, estimator = ((given or {}).get(key, values[key]) for key in ("objective", "estimator"))
+    given = given or {}
+    objective = given.get("objective", values["objective"])
+    estimator = given.get("estimator", values["estimator"])
     if objective != "ppo":
         values["dual_clip"] = None
     if estimator == "gigpo":  # its discount is for each turn, and the others' for each token
@@ -100,8 +104,15 @@ def preset_values(name: str, given: Mapping[str, Any] | None = None) -> dict[str
     return values
 
 
+def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Algorithm keys as a TOML file holds them, with "none" for a setting that is off."""
+    return {key: "none" if value is None else value for key, value in values.items()}
+
+
 def length_defaults(name: str, max_tokens: int) -> dict[str, Any]:
     """DAPO's penalty rises over the last fifth of the reply limit. A limit under 5 tokens has no such part."""
     if not PRESETS.get(name, {}).get("length_penalty"):
         return {}
-    return {"length_buffer": max_tokens // 5} if max_tokens >= 5 else {"length_penalty": 0.0, "length_buffer": 1}
+    if max_tokens < 5:
+        return {"length_penalty": 0.0, "length_buffer": 1}
+    return {"length_buffer": max_tokens // 5}

@@ -5,7 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from arl_trainer.config.presets import preset_values
+from arl_trainer.config.presets import DEFAULT_PRESET, preset_values
 from arl_trainer.config.schema import KEYS, SECTIONS
 from arl_trainer.core.formats import FREE_KEYS
 from arl_trainer.core.tables import markdown_table
@@ -74,7 +74,7 @@ def _choices(field: FieldInfo) -> tuple[str, ...]:
 def _default(key: str, field: FieldInfo) -> str:
     """As a user would write it, or "" if there is none to show."""
     if field.is_required():  # the keys of [algorithm] are, since a preset fills them in
-        value = preset_values("sampo").get(key.removeprefix("algorithm."), "")
+        value = preset_values(DEFAULT_PRESET).get(key.removeprefix("algorithm."), "")
     elif field.default in (None, {}, []):
         value = ""
     else:

@@ -9,10 +9,7 @@ from pydantic import model_validator
 from arl_kernels import LossConfig
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, AlgorithmConfig
 from arl_trainer.config.presets import length_defaults
-from arl_trainer.config.section import (
-    Section,
-    decay,
-)
+from arl_trainer.config.section import Section, decay
 from arl_trainer.config.sections import (
     CheckpointConfig,
     CurriculumConfig,
@@ -30,6 +27,7 @@ from arl_trainer.config.sections import (
 )
 
 MOST_EPISODES = 1_000_000  # that are held at one time
+RESERVED_OPTIONS = ("name", "data", "split")  # the arguments that `arl_envs.make` takes for itself
 
 
 class Config(Section):
@@ -49,16 +47,20 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _length_penalty_follows_the_limit(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or not isinstance(algorithm := given.get("algorithm"), dict):
+        if not isinstance(given, dict) or not isinstance(given.get("algorithm"), dict):
             return given
-        limit = str(given.get("rollout", {}).get("max_tokens", RolloutConfig().max_tokens))
-        if not (limit.isdecimal() and len(limit) < 10):  # rollout's own check reports it
+        max_tokens = str(given.get("rollout", {}).get("max_tokens", RolloutConfig().max_tokens))
+        is_a_count = max_tokens.isdecimal() and len(max_tokens) < 10
+        if not is_a_count:  # rollout's own check reports it
             return given
-        return given | {"algorithm": length_defaults(str(algorithm.get("preset")), int(limit)) | algorithm}
+        algorithm = given["algorithm"]
+        defaults = length_defaults(str(algorithm.get("preset")), int(max_tokens))
+        return given | {"algorithm": defaults | algorithm}
 
     @model_validator(mode="after")
     def _episodes_fit_in_memory(self) -> Self:
-        sft, algorithm = self.sft, self.algorithm
+        sft = self.sft
+        algorithm = self.algorithm
         counts = {
             "rollout.tasks × rollout.group_size": self.episodes_per_step,
             "eval.episodes × eval.samples": self.eval.episodes * self.eval.samples,
@@ -76,7 +78,7 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
+    def _groups_can_be_compared(self) -> Self:
         algorithm = self.algorithm
         if self.rollout.group_size == 1 and algorithm.estimator in GROUP_ESTIMATORS:
             raise ValueError(
@@ -88,24 +90,44 @@ class Config(Section):
                 f"rollout.group_size is 1, but the {algorithm.filter} filter judges a task by how its episodes "
                 "differ. Pass --rollout.group_size 8, or --algorithm.filter none."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _length_buffer_fits_in_a_reply(self) -> Self:
+        algorithm = self.algorithm
         if algorithm.length_penalty and algorithm.length_buffer > self.rollout.max_tokens:
             raise ValueError(
                 f"algorithm.length_buffer is {algorithm.length_buffer}, more than rollout.max_tokens. Lower it."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _no_option_is_reserved(self) -> Self:
         tables = [("env", self.env.options), ("eval", self.eval.options)]
-        tables += [("env.mix", one.options) for one in self.env.mix]
-        for section, options in (*tables, *(("curriculum.stages", one.options) for one in self.curriculum.stages)):
-            for name in options.keys() & {"name", "data", "split"}:
-                raise ValueError(
-                    f"{section}.options.{name} is reserved. Use env.name, env.data and eval.split for these."
-                )
+        tables += [("env.mix", member.options) for member in self.env.mix]
+        tables += [("curriculum.stages", stage.options) for stage in self.curriculum.stages]
+        for section, options in tables:
+            for name in RESERVED_OPTIONS:
+                if name in options:
+                    raise ValueError(
+                        f"{section}.options.{name} is reserved. Use env.name, env.data and eval.split for these."
+                    )
+        return self
+
+    @model_validator(mode="after")
+    def _every_minibatch_gets_an_episode(self) -> Self:
+        algorithm = self.algorithm
         if not algorithm.minibatch_size and algorithm.minibatches > self.episodes_per_step:
             raise ValueError(
                 f"algorithm.minibatches is {algorithm.minibatches}, but a step has only {self.episodes_per_step} "
                 "episodes. Lower it, or raise rollout.tasks."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _budget_can_be_spent(self) -> Self:
         if self.run.budget:
-            self.affordable_steps()
+            self.affordable_steps()  # it raises if not
         return self
 
     @property
@@ -120,7 +142,10 @@ class Config(Section):
 
     @property
     def sends_adapter(self) -> bool:
-        """Merged into 16-bit weights, most of a small LoRA update would round away. In float32 it stays."""
+        """Whether a weight sync sends the LoRA adapter, and not merged weights.
+
+        Merged into 16-bit weights, most of a small update would round away. In float32 it stays.
+        """
         return self.learner.lora_rank > 0 and self.model.dtype != "float32"
 
     def for_network(self) -> NetworkConfig:
@@ -147,6 +172,7 @@ class Config(Section):
         )
 
     def affordable_steps(self) -> int:
+        """How many RL steps run.budget pays for, once the SFT demonstrations are paid."""
         sft = self.sft
         if self.algorithm.filter == "dynamic":
             raise ValueError("run.budget needs steps of a fixed size, unlike the dynamic filter's. Choose another.")
@@ -158,6 +184,7 @@ class Config(Section):
         return int((self.run.budget - cost) // self.episodes_per_step)
 
     def loss_at(self, step: int) -> LossConfig:
+        """The loss's settings at an RL step, with the KL coefficient decayed."""
         loss = self.algorithm.loss(norm_length=self.rollout.max_tokens)
         return replace(loss, kl_coef=loss.kl_coef * decay(step, self.algorithm.kl_decay_steps))
 

@@ -1,4 +1,4 @@
-"""What every section of the config is made of."""
+"""The base class of the config's sections, and the types of their keys."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -14,12 +14,22 @@ Whole = Annotated[int, Field(ge=0, le=LARGEST)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-# TOML has no null, so "none" turns a setting off.
-Switchable = Annotated[float | None, BeforeValidator(lambda value: None if str(value).lower() == "none" else value)]
+FINAL_FACTOR = 0.1  # where a decay ends
+
+
+def _none_from_text(value: Any) -> Any:
+    """TOML has no null, so "none" turns a setting off."""
+    return None if str(value).lower() == "none" else value
+
+
+Switchable = Annotated[float | None, BeforeValidator(_none_from_text)]
 
 
 def comma_list(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    """Let a flag give a list as text with commas."""
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",") if part.strip()]
 
 
 def or_plugin(names: Sequence[str]) -> AfterValidator:
@@ -35,11 +45,19 @@ def or_plugin(names: Sequence[str]) -> AfterValidator:
 
 
 def decay(step: int, steps: int) -> float:
-    """Counted in steps, and not in shares of run.steps, so that extending a run changes nothing before."""
-    return 1 - 0.9 * min(1, step / steps) if steps else 1.0
+    """A factor that falls linearly from 1 to FINAL_FACTOR over `steps`, or stays 1 if that is 0.
+
+    It counts in steps, and not in shares of run.steps, so that extending a run changes nothing before.
+    """
+    if not steps:
+        return 1.0
+    progress = min(1, step / steps)
+    return 1 - (1 - FINAL_FACTOR) * progress
 
 
 class Section(BaseModel):
+    """A frozen table that refuses unknown keys. The docstring under each key is its help text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @field_validator("*", mode="before")

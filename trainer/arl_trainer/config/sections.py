@@ -1,5 +1,6 @@
 """The keys of each section but [algorithm]. The docstrings become `arl train --help`."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -20,7 +21,7 @@ from arl_trainer.config.section import (
     or_plugin,
 )
 
-CLONING_STEPS = 20
+DEFAULT_SFT_STEPS = 20  # if [sft] has other keys, but no steps
 HIGHEST_TEMPERATURE = 1e6
 VALIDATION_EPISODES = 128
 
@@ -31,14 +32,15 @@ class RunConfig(Section):
     steps: Whole = 200
     """RL steps. Raise it to extend a finished run."""
     budget: Whole = 0
-    """Above 0 it replaces steps: RL gets as many whole steps as this many episodes pay for, after cloning's price."""
+    """Above 0 it replaces steps: RL gets as many whole steps as this many episodes pay for, once the SFT demonstrations
+    are paid at sft.price."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the training tasks, the sampling and the minibatches."""
+    """The seed of the training tasks, the sampling and the minibatches."""
     timeout_minutes: Count | None = None
-    """How long a rank waits for the others. By default an hour, plus the longest that an episode and its retry
-    may take."""
+    """How long a rank waits for the others. By default an hour, plus outage_seconds, plus the longest that an episode
+    and its retry may take."""
     outage_seconds: NonNegative = 120.0
-    """How long an environment or a server that is down is waited for. After that the run saves, and ends."""
+    """How long the run waits for an environment or a server that is down. After that it saves, and ends."""
     sinks: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(comma_list)] = []
     """Trackers that also get the metrics: tensorboard, wandb or both. In a flag, separate them with commas."""
 
@@ -47,13 +49,15 @@ class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)]
     """A Hugging Face hub name, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the engine and the learner compute in. auto is the fastest type whose rounding stays inside the clip band.
-    float16 scales the loss. Master weights are float32."""
+    """The dtype that the engine and the learner compute in. auto is the fastest one whose rounding keeps the importance
+    ratio inside the clip band. float16 uses dynamic loss scaling. Master weights are float32."""
     template_kwargs: dict[str, Any] = {}
-    """A table for the chat template, such as enable_thinking."""
+    """A table of keyword arguments for the chat template, such as enable_thinking."""
 
 
 class MixedEnv(Section):
+    """One [[env.mix]] table. Its keys mean what those of [env] do, and `label` names it in the metrics."""
+
     name: str
     label: str | None = None
     weight: Positive = 1.0
@@ -63,6 +67,8 @@ class MixedEnv(Section):
 
 
 class Stage(Section):
+    """One [[curriculum.stages]] table."""
+
     steps: Count
     options: dict[str, Any] = {}
     max_turns: Count | None = None
@@ -74,28 +80,33 @@ class EnvConfig(Section):
     data: str | None = None
     """A path for an environment that reads data."""
     max_turns: Count = 10
-    """An episode ends after this many replies."""
+    """The most turns in an episode (a trajectory). Each reply of the model is one turn."""
     options: dict[str, Any] = {}
-    """A table for the environment's constructor."""
+    """A table of keyword arguments for the environment's constructor."""
     mix: list[MixedEnv] = []
     """Further environments, as [[env.mix]] tables: name, and optionally weight, label, data, options and max_turns."""
     weight: Positive = 1.0
     """This environment's weight in the mix."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
-    """Worker processes for each rank's environments. By default its share of the cores, or 0 for fast built-in ones."""
+    """Worker processes for each rank's environments. By default the rank's share of the cores, from 2 to 16, or 0 for
+    an environment that declares in_process, as the fast built-in ones do."""
     timeout: Positive | None = None
-    """Seconds that a worker's reset or step may take. By default the environment's own, or 120."""
+    """Seconds that a worker's reset or step may take. By default the environment's call_timeout, or 120."""
     episodes_per_worker: Count | None = None
     """The most episodes that a worker has in progress. By default the environment's own limit, or none."""
 
     def members(self) -> dict[str, MixedEnv]:
         """This environment and those mixed with it, by label."""
         own = MixedEnv(name=self.name, weight=self.weight, data=self.data, options=self.options)
-        return {one.label or one.name.rpartition(":")[2]: one for one in (own, *self.mix)}
+        members = {}
+        for member in (own, *self.mix):
+            class_name = member.name.rpartition(":")[2]
+            members[member.label or class_name] = member
+        return members
 
     @model_validator(mode="after")
     def _labels_differ(self) -> Self:
-        if len(self.members()) <= len(self.mix):
+        if len(self.members()) < 1 + len(self.mix):
             raise ValueError("Two environments of env.mix have one name. Give each a label, for its metrics.")
         return self
 
@@ -105,14 +116,15 @@ class CurriculumConfig(Section):
     """[[curriculum.stages]] tables: steps, and options and max_turns that override [env]'s. The last stage goes on."""
 
     def stage_at(self, step: int) -> int:
-        ends = list(accumulate(stage.steps for stage in self.stages))
-        return sum(step > end for end in ends[:-1])
+        """The index of the stage that an RL step belongs to."""
+        last_steps = list(accumulate(stage.steps for stage in self.stages))
+        return bisect_left(last_steps[:-1], step)  # the last stage has no end
 
 
 class RewardConfig(Section):
     source: Annotated[str, or_plugin(("environment", "model", "judge"))] = "environment"
-    """What rewards a training episode: environment; model, a sequence classifier; judge, a chat model that is asked
-    a question; or file.py:function."""
+    """Where a training episode's reward comes from: environment; model, a reward model (a sequence classifier); judge,
+    a chat model that is asked a question; or file.py:function."""
     model: str | None = None
     """The reward model or the judge: a hub name, or a folder."""
     question: str = "Did the agent complete the task? Answer yes or no."
@@ -120,36 +132,41 @@ class RewardConfig(Section):
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:
-        if self.model is None and self.source in ("model", "judge"):
+        needs_a_model = self.source in ("model", "judge")
+        if needs_a_model and self.model is None:
             raise ValueError(f"reward.source is {self.source}, but none is named. Pass --reward.model NAME.")
-        if self.model is not None and self.source not in ("model", "judge"):
+        if not needs_a_model and self.model is not None:
             raise ValueError("reward.model is set, but not used. Pass --reward.source model, or judge.")
         return self
 
 
 class RolloutConfig(Section):
     engine: Literal["auto", "builtin", "vllm"] = "auto"
-    """What generates. auto is vllm on a GPU if vLLM is installed, or if one of its own keys is set."""
+    """The inference engine that generates the rollouts. auto is vllm on a GPU if vLLM is installed, and wherever urls,
+    tp or sleep is set."""
     tp: Count = 1
-    """How many ranks share one colocated vLLM engine."""
+    """The tensor-parallel size of a colocated vLLM engine: how many ranks share one."""
     sleep: bool = False
     """Colocated vLLM frees its weights and its cache while the learner trains."""
     urls: Annotated[list[str], BeforeValidator(comma_list)] = []
     """vLLM servers that generate in place of a colocated engine. In a flag, separate them with commas."""
     lag: Annotated[Whole, Field(le=100)] | None = None
-    """How many steps the servers play ahead, while the learner trains. By default 1 with servers."""
+    """How many steps the servers' rollouts run ahead of the learner. 0 is on-policy, and more is off-policy by that
+    many steps. By default 1 with servers."""
     weights_via: Literal["auto", "nccl", "folder"] = "auto"
-    """How weights reach the servers. folder needs run.dir on shared storage; auto is nccl on GPUs."""
+    """How a weight sync reaches the servers. folder needs run.dir on shared storage. auto is nccl on GPUs, and
+    otherwise folder."""
     tasks: Count = 16
-    """Tasks in a step's batch."""
+    """Tasks (prompts) in a step's batch."""
     group_size: Count = 8
-    """Episodes of each task."""
+    """Rollouts of each task, which form its group."""
     max_tokens: Count = 512
-    """The limit of one reply."""
+    """The most tokens in one reply."""
     max_context: Count | None = None
-    """The limit of a prompt and its reply. By default the model's own, as far as the KV cache and the servers allow."""
+    """The most tokens in a prompt and its reply together. By default the model's own limit, as far as the KV cache and
+    the servers allow."""
     temperature: Annotated[float, Field(ge=LOWEST_TEMPERATURE, le=HIGHEST_TEMPERATURE)] = 1.0
-    """For sampling, and for every log-prob in the loss."""
+    """The sampling temperature. Every log-prob in the loss uses it too."""
     context: Literal["window", "history"] = "window"
     """window builds a new prompt for each turn; history appends to one chat."""
     window: Whole = 2
@@ -167,10 +184,11 @@ class RolloutConfig(Section):
     show_actions: bool = True
     """Put the environment's list of actions in the prompt."""
     cache_tokens: Annotated[Count, Field(le=2**26)] = 65536
-    """The size of each engine's KV cache."""
+    """The size of each engine's KV cache, in tokens."""
 
     @property
     def has_vllm_keys(self) -> bool:
+        """Whether a key is set that only vLLM can follow."""
         return bool(self.urls or self.tp > 1 or self.sleep)
 
     @model_validator(mode="after")
@@ -191,13 +209,13 @@ class RolloutConfig(Section):
 
 class LearnerConfig(Section):
     backend: Literal["transformers", "megatron"] = "transformers"
-    """What trains."""
+    """The training backend."""
     tp: Count = 1
     """Megatron's tensor-parallel size."""
     pp: Count = 1
     """Megatron's pipeline-parallel size. The ranks that tp × pp leaves over are data-parallel."""
     fsdp: bool = False
-    """Shard the transformers learner's weights, gradients and optimizer over the ranks."""
+    """Shard the transformers learner's weights, gradients and optimizer state over the ranks, with FSDP2."""
     attention: Literal["torch", "flash", "cudnn"] = "torch"
     """The attention kernel. Under Megatron, flash and cudnn run through Transformer Engine's layers."""
     fp8: Literal["none", "mxfp8", "blockwise"] = "none"
@@ -208,11 +226,11 @@ class LearnerConfig(Section):
     liger: bool = False
     """Use Liger's SwiGLU, and under transformers also its norm and RoPE."""
     recompute: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    """Gradient checkpointing: keep only each layer's input, and compute the rest again in the backward pass."""
     offload: bool = False
-    """Keep the optimizer and the reference in host memory while the engine generates."""
+    """Keep the optimizer state and the reference model in host memory while the engine generates."""
     lora_rank: Annotated[Whole, Field(le=4096)] = 0
-    """Above 0, the transformers learner trains LoRA adapters of this rank on every linear layer."""
+    """Above 0, the transformers learner trains LoRA adapters of this rank on every linear layer but the output head."""
     lora_alpha: Count = 32
     """The adapters are scaled by lora_alpha / lora_rank."""
     lr: NonNegative = 1e-6
@@ -228,42 +246,51 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     """The gradient is clipped to this norm."""
     pack_tokens: Count = 4096
-    """The tokens of one forward pass, which bound its memory. A longer turn gets its own, and recomputes its layers."""
+    """The most tokens in a micro-batch, which bounds the memory of a forward pass. A longer turn gets a micro-batch of
+    its own. The transformers learner recomputes that one's layers, and Megatron does so only if recompute is on."""
 
     @model_validator(mode="after")
     def _backend_has_these(self) -> Self:
-        given = {
-            "megatron": {"tp": self.tp > 1, "pp": self.pp > 1, "fp8": self.fp8 != "none"}
-            | {"attention": self.attention == "cudnn"},
-            "transformers": {"fsdp": self.fsdp, "lora_rank": self.lora_rank > 0},
-        }
-        for backend, keys in given.items():
-            for key in filter(keys.get, keys) if backend != self.backend else ():
+        if self.backend == "transformers":
+            other_backend = "megatron"
+            needs_the_other = {
+                "tp": self.tp > 1,
+                "pp": self.pp > 1,
+                "fp8": self.fp8 != "none",
+                "attention": self.attention == "cudnn",
+            }
+        else:
+            other_backend = "transformers"
+            needs_the_other = {"fsdp": self.fsdp, "lora_rank": self.lora_rank > 0}
+        for key, is_needed in needs_the_other.items():
+            if is_needed:
                 raise ValueError(
                     f"learner.{key} is {getattr(self, key)}, which {self.backend} lacks. "
-                    f"Pass --learner.backend {backend}."
+                    f"Pass --learner.backend {other_backend}."
                 )
         if self.fp8 != "none" and self.attention == "torch":
             raise ValueError("learner.fp8 needs Transformer Engine's layers. Pass --learner.attention flash, or cudnn.")
         return self
 
     def schedule(self, step: int) -> float:
-        """What multiplies the learning rates."""
-        return min(1, step / (self.warmup_steps + 1)) * decay(step, self.decay_steps)
+        """The factor on the learning rates at an RL step."""
+        warmup = min(1, step / (self.warmup_steps + 1))
+        return warmup * decay(step, self.decay_steps)
 
 
 class SftConfig(Section):
     steps: Whole = 0
-    """Steps of behaviour cloning before RL. If this is left out and another key of [sft] is set, it is 20."""
+    """Steps of supervised fine-tuning (SFT, or behaviour cloning) before RL. If this is left out and another key of
+    [sft] is set, it is 20."""
     source: Literal["expert", "format", "self", "file"] = "expert"
-    """expert clones the environment's expert; format, every listed action, which teaches the format alone; self, the
-    model's own best rollouts; file, sft.data."""
+    """Where the demonstrations come from: expert, the environment's expert; format, every listed action, which teaches
+    the format alone; self, the model's own best rollouts (rejection sampling); file, sft.data."""
     data: str | None = None
     """A file of demonstrations: JSON Lines, JSON, CSV or Parquet."""
     episodes: Count = 16
-    """Demonstrations in each step."""
+    """Demonstrations in each SFT step."""
     demonstrations: Whole = 0
-    """Above 0, the steps go round this many demonstrations. Otherwise each is new, or the whole file is used."""
+    """Above 0, the steps cycle through this many demonstrations. Otherwise each is new, or the whole file is used."""
     price: NonNegative = 10.0
     """What a demonstration costs of run.budget, in episodes."""
     best_of: Count = 8
@@ -271,17 +298,20 @@ class SftConfig(Section):
     min_return: Switchable = None
     """For self: the return that a task's best rollout needs. By default it must win, or beat another."""
     lr: NonNegative = 1e-5
-    """The learning rate while cloning."""
+    """The learning rate of SFT."""
 
     @property
     def wanted(self) -> int:
         """How many different demonstrations the steps can use."""
-        return min(self.demonstrations or self.steps * self.episodes, self.steps * self.episodes)
+        consumed = self.steps * self.episodes
+        return min(self.demonstrations, consumed) if self.demonstrations else consumed
 
     @model_validator(mode="before")
     @classmethod
-    def _a_source_asks_for_cloning(cls, given: Any) -> Any:
-        return {"steps": CLONING_STEPS} | given if isinstance(given, dict) and given else given
+    def _any_key_turns_sft_on(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given:
+            return {"steps": DEFAULT_SFT_STEPS} | given
+        return given
 
     @model_validator(mode="after")
     def _file_is_named(self) -> Self:
@@ -296,21 +326,21 @@ class EvalConfig(Section):
     every: Whole = 10
     """Steps between evaluations. Step 0 and the last step are always evaluated, and with 0 only they are."""
     episodes: Count = 128
-    """How many test tasks are drawn from the split. If it has fewer, all are played, and equally often."""
+    """How many test tasks are drawn from the split. If it has fewer, all are used, and equally often."""
     samples: Count = 1
-    """Episodes of each test task. Above 1, pass@k is logged too."""
+    """Rollouts of each test task. Above 1, pass@k is logged too."""
     split: str = "test"
     """The environment's split to evaluate on."""
     data: str | None = None
-    """Replaces env.data. A file is all for testing, and each of its tasks is played."""
+    """Replaces env.data. A file is used whole: each of its tasks is a test task."""
     validation_split: str = "train"
     """The split whose tasks pick RUN/best. It cannot be the one that is reported."""
     options: dict[str, Any] = {}
     """A table that overrides env.options, to test on other tasks than training has."""
     max_turns: Count | None = None
-    """Replaces env.max_turns."""
+    """Replaces env.max_turns in an evaluation."""
     temperature: Annotated[float, Field(ge=0, le=HIGHEST_TEMPERATURE)] = 0.6
-    """0 takes the likeliest token."""
+    """The sampling temperature of an evaluation. 0 is greedy."""
 
     @property
     def validation_episodes(self) -> int:

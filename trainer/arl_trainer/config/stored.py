@@ -1,21 +1,24 @@
 """What is special about the config.toml that a run wrote: its folder, its secrets and its older formats."""
 
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from arl_trainer.config.presets import DEFAULT_PRESET
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.redaction import HIDDEN, leaves, mapped, redacted, secrets_in
+from arl_trainer.core.redaction import HIDDEN, KeyPath, leaves, mapped, redacted, secrets_in
 
 CONFIG_FILE = "config.toml"
 SECRETS_FILE = ".secrets.json"  # only its owner can read it
 # The defaults of these have changed between releases, or depend on the machine. So have those of [algorithm].
 _KEPT_WHEN_UNSET = ("sft.steps", "rollout.engine", "rollout.max_context", "rollout.keep_task")
 
-Raw = dict[str, dict[str, Any]]
+Raw = dict[str, dict[str, Any]]  # a config before validation: by section, and then by key
 
 
 def migrate(raw: Raw, version: int) -> None:
+    """Bring the settings of an older format up to date, in place."""
     if version == 1:
         raw["rollout"].setdefault("keep_task", False)
 
@@ -24,23 +27,31 @@ def run_folder_of(file: Path) -> Path | None:
     """The run that holds this config now, wherever it was written."""
     if file.name != CONFIG_FILE:
         return None
-    if (file.parent / "checkpoint.json").exists() and file.absolute().parents[1].name == "checkpoints":
-        return file.absolute().parents[2]
-    return file.parent if any((file.parent / name).exists() for name in ("metrics.jsonl", "checkpoints")) else None
+    folder = file.parent
+    if (folder / "checkpoint.json").exists():
+        checkpoints = folder.absolute().parent
+        if checkpoints.name == "checkpoints":
+            return checkpoints.parent
+    if (folder / "metrics.jsonl").exists() or (folder / "checkpoints").exists():
+        return folder
+    return None
 
 
 def keep_settings(raw: Raw, stored: Raw) -> None:
     """A resumed run keeps what it ran with, where the command leaves a key to its default."""
     keys = list(_KEPT_WHEN_UNSET)
-    if raw["algorithm"].get("preset", "sampo") == stored["algorithm"].get("preset"):
+    if raw["algorithm"].get("preset", DEFAULT_PRESET) == stored["algorithm"].get("preset"):
         keys += [f"algorithm.{name}" for name in stored["algorithm"]]
-    for section, name in (key.split(".") for key in keys):
-        if name in stored[section] and raw[section].get(name, "auto") == "auto":
+    for key in keys:
+        section, name = key.split(".")
+        is_left_to_default = raw[section].get(name, "auto") == "auto"
+        if is_left_to_default and name in stored[section]:
             raw[section][name] = stored[section][name]
 
 
 def secrets_as_json(settings: Raw) -> str | None:
-    secrets = {_dotted(path): value for path, value in secrets_in(settings)}
+    """The content of SECRETS_FILE, or None if the settings hold no secret."""
+    secrets = {dotted(path): value for path, value in secrets_in(settings)}
     return json.dumps(secrets, indent=1) if secrets else None
 
 
@@ -50,21 +61,25 @@ def with_secrets(raw: Raw, folder: Path) -> Raw:
         secrets = dict(json.loads((folder / SECRETS_FILE).read_bytes()))
     except (OSError, ValueError, TypeError):  # `require_secrets` then names each one that is missing
         return raw
-    whole = mapped(raw, lambda path, value: secrets.get(_dotted(path), value))
-    as_stored = dict(leaves(redacted(whole)))
-    # A value that was edited since stays as it is.
-    restored: Raw = mapped(
-        raw, lambda path, value: secrets.get(_dotted(path), value) if as_stored[path] == value else value
-    )
+    with_every_secret = mapped(raw, lambda path, value: secrets.get(dotted(path), value))
+    as_written = dict(leaves(redacted(with_every_secret)))
+
+    def restore(path: KeyPath, value: Any) -> Any:
+        was_edited = value != as_written[path]
+        return value if was_edited else secrets.get(dotted(path), value)
+
+    restored: Raw = mapped(raw, restore)
     return restored
 
 
 def require_secrets(raw: Raw, file: Path) -> None:
+    """Refuse settings in which a secret is still hidden."""
     for path, value in leaves(raw):
         if isinstance(value, str) and HIDDEN in value:
-            key = _dotted(path[: next((place for place, part in enumerate(path) if isinstance(part, int)), None)])
+            # A flag cannot name a list's item, so it gives the whole list.
+            key = dotted(tuple(takewhile(lambda part: not isinstance(part, int), path)))
             raise UsageError(f"{file} does not hold the secret in {key}. Pass it as --{key} VALUE.")
 
 
-def _dotted(path: tuple[str | int, ...]) -> str:
+def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))

@@ -24,7 +24,8 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
         settings = load_config(os.fspath(config), resuming=True)
     else:
         raise UsageError(f"config is a {type(config).__name__}. Give a recipe's name, a TOML file or a dict.")
-    if any(env.name.startswith("__main__:") for env in settings.env.members().values()):
+    has_a_notebook_class = any(env.name.startswith("__main__:") for env in settings.env.members().values())
+    if has_a_notebook_class:
         if settings.env.workers or settings.env.timeout:
             raise UsageError(
                 "env.workers and env.timeout need worker processes, which cannot import a class from a notebook or "
@@ -34,7 +35,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
 
     from arl_trainer.launch import job
 
-    forget_files()
+    forget_files()  # an environment's file may have been edited since the last call
     return job.train(settings)
 
 
@@ -47,7 +48,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, type):
-        module, name = value.__module__, value.__name__
+        module = value.__module__
+        name = value.__name__
         if getattr(sys.modules.get(module), name, None) is not value:
             raise UsageError(f"{name} cannot be found by its name. Define it at the top level.")
         return f"{module}:{name}"

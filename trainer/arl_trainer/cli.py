@@ -27,15 +27,24 @@ COMMANDS = {
     "doctor": "check versions, devices, layout and memory for a config",
     "serve": "start the vLLM servers that a config names",
 }
-_ADVICE: dict[int | None, str] = dict.fromkeys(
-    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
-    "Free some space. The same command then resumes from the last whole checkpoint.",
-)
-_ADVICE[errno.EROFS] = "Mount it for writing, or copy the folder elsewhere and name the copy."
+_DISK_IS_FULL = "Free some space. The same command then resumes from the last whole checkpoint."
+_ADVICE: dict[int | None, str] = {  # by errno
+    errno.ENOSPC: _DISK_IS_FULL,
+    errno.EDQUOT: _DISK_IS_FULL,
+    errno.EFBIG: _DISK_IS_FULL,
+    errno.EROFS: "Mount it for writing, or copy the folder elsewhere and name the copy.",
+}
+# Exit statuses. A shell reports a signal as 128 plus its number.
+_USAGE_ERROR = 2
+_INTERRUPTED = 128 + signal.SIGINT
+_PIPE_CLOSED = 128 + signal.SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run one command. A failure that the user can fix ends with a message, and no traceback."""
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *arguments = argv or ["--help"]
     die_with_torchrun()
     prepare_streams()
     try:
@@ -46,24 +55,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:
         silence(sys.stdout)
         silence(sys.stderr)
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_PIPE_CLOSED)
     except UsageError as error:
-        _exit(f"error: {error}", 2)
+        _exit(f"error: {error}", _USAGE_ERROR)
     except Stopped as stop:
         _exit(str(stop), stop.status)
     except FloatingPointError as error:
         advice = "If training did this, lower learner.lr. The run's best policy is in its folder, under best."
         _exit(f"error: {error} {advice}", COLLAPSED)
     except KeyboardInterrupt:
-        _exit("Interrupted. The same command resumes a run from its last checkpoint, if one was saved.", 130)
+        _exit("Interrupted. The same command resumes a run from its last checkpoint, if one was saved.", _INTERRUPTED)
     except MemoryError:
-        _exit("error: The host is out of memory. Lower rollout.tasks, rollout.cache_tokens or eval.episodes.", 2)
+        _exit(
+            "error: The host is out of memory. Lower rollout.tasks, rollout.cache_tokens or eval.episodes.",
+            _USAGE_ERROR,
+        )
     except OSError as error:
         if error.errno not in _ADVICE and error.filename is None:
             raise
         with stopping_if_closed(sys.stdout):
             sys.stdout.flush()
-        _exit(f"error: {error}. {_ADVICE.get(error.errno, 'Check that path, and your right to use it.')}", 2)
+        advice = _ADVICE.get(error.errno, "Check that path, and your right to use it.")
+        _exit(f"error: {error}. {advice}", _USAGE_ERROR)
 
 
 def _run(command: str, arguments: list[str]) -> None:
@@ -74,7 +87,8 @@ def _run(command: str, arguments: list[str]) -> None:
         raise UsageError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
     else:
         remember_secrets(" ".join(arguments))
-        importlib.import_module(f"arl_trainer.commands.{command.replace('-', '_')}").main(arguments)
+        module = importlib.import_module(f"arl_trainer.commands.{command.replace('-', '_')}")
+        module.main(arguments)
 
 
 def _exit(message: str, status: int) -> NoReturn:

@@ -1,8 +1,8 @@
-"""`arl check-env`. It reads its few flags itself, since the config's schema imports torch."""
+"""`arl check-env`. It declares its few flags itself, since the config's schema imports torch."""
 
 import math
 import textwrap
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from arl_trainer.config.flags import Flag, assign, parse_flags, toml_value
@@ -15,10 +15,31 @@ from arl_trainer.evaluation.inspection import inspect_environment
 
 TIMEOUT = 30.0  # shorter than training's, as someone is waiting
 MOST_TASKS = 100_000
+LEVEL_WIDTH = 9  # of the column that says ok, warning or error
 _OPTION = "--env.options."
 
 
 def main(arguments: list[str]) -> None:
+    options, rest = _take_options(arguments)
+    remember_secrets({"options": options})
+    given = _parser().parse_args(rest)
+    _check_arguments(given)
+
+    own_limit = declared(given.env, "call_timeout")
+    timeout = given.timeout or own_limit or TIMEOUT
+    train = EnvSpec(name=given.env, data=given.data, split="train", options=options)
+    test = EnvSpec(name=given.env, data=given.data, split=given.split, options=options)
+    errors = 0
+    for finding in inspect_environment(train, test, tasks=given.tasks, max_turns=given.max_turns, timeout=timeout):
+        text = textwrap.indent(printable(finding.text), " " * LEVEL_WIDTH).lstrip()
+        print(finding.level.ljust(LEVEL_WIDTH) + text, flush=True)
+        if finding.level == "error":
+            errors += 1
+    if errors:
+        raise UsageError(f"{given.env} has {errors} problem(s) to fix before training.")
+
+
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         "arl check-env",
         description="Play an environment without a model, and name what is wrong with it.",
@@ -32,10 +53,12 @@ def main(arguments: list[str]) -> None:
     waiting = f"how long a call may take. By default the environment's own limit, or {TIMEOUT:g}"
     parser.add_argument("--env.timeout", dest="timeout", type=float, metavar="SECONDS", help=waiting)
     parser.add_argument("--eval.split", dest="split", default="test", metavar="NAME", help="(default test)")
-    options, rest = _take_options(arguments)
-    remember_secrets({"options": options})
-    given = parser.parse_args(rest)
-    for flag, value in (("tasks", given.tasks), ("env.max_turns", given.max_turns), ("env.timeout", given.timeout)):
+    return parser
+
+
+def _check_arguments(given: Namespace) -> None:
+    numbers = {"tasks": given.tasks, "env.max_turns": given.max_turns, "env.timeout": given.timeout}
+    for flag, value in numbers.items():
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"--{flag} is {value}, but must be a number above 0.")
     if given.tasks > MOST_TASKS:
@@ -44,17 +67,6 @@ def main(arguments: list[str]) -> None:
         raise UsageError(f"{given.env} names no class. Write the environment as path/to/file.py:Class.")
     if given.split == "train":
         raise UsageError("--eval.split is train, which is what it gets compared with. Name a test split.")
-
-    own_limit = declared(given.env, "call_timeout")
-    train, test = (
-        EnvSpec(name=given.env, data=given.data, split=one, options=options) for one in ("train", given.split)
-    )
-    timeout, errors = given.timeout or own_limit or TIMEOUT, 0
-    for finding in inspect_environment(train, test, tasks=given.tasks, max_turns=given.max_turns, timeout=timeout):
-        errors += finding.level == "error"
-        print(f"{finding.level:9}{textwrap.indent(printable(finding.text), ' ' * 9).lstrip()}", flush=True)
-    if errors:
-        raise UsageError(f"{given.env} has {errors} problem(s) to fix before training.")
 
 
 def _take_options(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     if given.step not in (None, "last") and not re.fullmatch(r"\d{1,10}", given.step):
         raise UsageError(f"--step is {given.step!r}, but must be a step's number, or last.")
     runs = [RunLog.read(folder) for folder in given.runs]
-    metric = given.metric or ("eval/return" if any(run.score == "return" for run in runs) else "eval/success")
+    metric = given.metric or _default_metric(runs)
     runs, notes = _with_metric(runs, metric)
 
     from arl_trainer.reports.comparison import common_step, describe
@@ -37,17 +37,36 @@ def main(arguments: list[str]) -> None:
     step = None
     if given.step != "last":
         wanted = None if given.step is None else int(given.step)
-        step = common_step([run for group in groups for run in group.runs], metric, wanted, notes)
+        compared = [run for group in groups for run in group.runs]
+        step = common_step(compared, metric, wanted, notes)
     print(*describe(groups, metric, step), *map(printable, notes), sep="\n")
-    write_output(out, encoded(comparison_figure(groups, metric, step), out.suffix.lower()[1:]))
+    figure = comparison_figure(groups, metric, step)
+    file_format = out.suffix.lower().removeprefix(".")
+    write_output(out, encoded(figure, file_format))
     print(printable(f"The plots are in {out}"))
+
+
+def _default_metric(runs: list[RunLog]) -> str:
+    if any(run.score == "return" for run in runs):
+        return "eval/return"
+    return "eval/success"
 
 
 def _with_metric(runs: list[RunLog], metric: str) -> tuple[list[RunLog], list[str]]:
     """The runs that have the metric, and notes on the rest."""
-    if not any(run.curve(metric) for run in runs):
-        known = sorted({key for run in runs for row in run.metrics.values() for key in row if row[key] is not None})
-        raise UsageError(f"No run has {metric}. {suggest(metric, known) if known else 'Wait for a step to finish.'}")
+    kept = [run for run in runs if run.curve(metric)]
+    if not kept:
+        known = _logged_metrics(runs)
+        hint = suggest(metric, known) if known else "Wait for a step to finish."
+        raise UsageError(f"No run has {metric}. {hint}")
     notes = [note for run in runs for note in run.notes]
-    notes += [f"{run.path} is left out: it has no {metric}." for run in runs if not run.curve(metric)]
-    return [run for run in runs if run.curve(metric)], notes
+    notes += [f"{run.path} is left out: it has no {metric}." for run in runs if run not in kept]
+    return kept, notes
+
+
+def _logged_metrics(runs: list[RunLog]) -> list[str]:
+    names: set[str] = set()
+    for run in runs:
+        for row in run.metrics.values():
+            names.update(name for name, value in row.items() if value is not None)
+    return sorted(names)

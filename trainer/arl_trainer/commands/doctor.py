@@ -8,6 +8,8 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from packaging.version import InvalidVersion, Version
+
 from arl_trainer.config.files import load_config
 from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
@@ -15,6 +17,7 @@ from arl_trainer.core.terminal import printable
 
 if TYPE_CHECKING:
     from arl_trainer.core.ranks import Ranks
+    from arl_trainer.launch.sizing import Estimate
 
 # The versions of docker/Dockerfile. They repeat requirements/gpu.txt, which is not in the wheel.
 PINS = {
@@ -48,47 +51,62 @@ def main(arguments: list[str]) -> None:
 
     gpus = torch.cuda.device_count()
     count = given.ranks or gpus or 1
-    if given.smoke and count > gpus > 0:
+    needs_several_nodes = gpus > 0 and count > gpus
+    if given.smoke and needs_several_nodes:
         raise UsageError("For a smoke test on several nodes, add --smoke to the torchrun or sbatch command itself.")
-    _show_machine()
-    problems = _diagnose(config, Ranks(0, count, torch.device("cuda" if gpus else "cpu"), min(count, gpus or count)))
+    _show_versions()
+    _show_devices()
+    device = torch.device("cuda" if gpus else "cpu")
+    per_node = gpus if needs_several_nodes else count
+    problems = _diagnose(config, Ranks(0, count, device, per_node))
     if problems:
         raise UsageError(f"{problems} problem(s) would stop this run.")
     if given.smoke:
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={count}",
-        ]
-        sys.stdout.flush()
-        os.execv(
-            sys.executable, [sys.executable, *launcher, "-m", "arl_trainer", "train", given.config, "--smoke", *flags]
-        )
+        _become_smoke_test(given.config, flags, count)
 
 
-def _show_machine() -> None:
-    import torch
+def _become_smoke_test(source: str, flags: list[str], ranks: int) -> None:
+    """Replace this process with torchrun."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    train = ["-m", "arl_trainer", "train", source, "--smoke", *flags]
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, *torchrun, *train])
 
+
+def _show_versions() -> None:
     print("Versions")
     for package, pinned in PINS.items():
-        found = next((one.version for one in metadata.distributions(name=package)), None)
-        note = "" if found is None or found.partition("+")[0] == pinned else f"  (the image pins {pinned})"
-        print(f"  {package:20} {found or 'not installed'}{note}")
+        try:
+            found = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            print(f"  {package:20} not installed")
+            continue
+        note = "" if _is_release(found, pinned) else f"  (the image pins {pinned})"
+        print(f"  {package:20} {found}{note}")
+
+
+def _is_release(found: str, pinned: str) -> bool:
+    """Whether a version is the pinned one, in any build of it, such as 2.14.0+cpu."""
+    try:
+        return Version(found).public == pinned
+    except InvalidVersion:
+        return False
+
+
+def _show_devices() -> None:
+    import torch
+
     print("Devices")
     cards = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
     for card in cards:
-        print(
-            f"  {card.name}, sm_{card.major}{card.minor}, {card.total_memory / GIB:.0f} GiB, CUDA {torch.version.cuda}"
-        )
-    print(f"  {len(os.sched_getaffinity(0))} CPU cores" + ("" if cards else ", and no GPU"))
+        memory = card.total_memory / GIB
+        print(f"  {card.name}, sm_{card.major}{card.minor}, {memory:.0f} GiB, CUDA {torch.version.cuda}")
+    cores = len(os.sched_getaffinity(0))
+    print(f"  {cores} CPU cores" if cards else f"  {cores} CPU cores, and no GPU")
 
 
 def _diagnose(config: Config, ranks: "Ranks") -> int:
     """Run every check that training would, and count those that fail."""
-    import torch
-
     from arl_trainer.launch import preflight
     from arl_trainer.launch.sizing import estimate_memory
     from arl_trainer.models.pretrained import Pretrained
@@ -103,26 +121,34 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
             preflight.check_tasks(player, config)
 
     print(f"Checks, for {ranks.size} rank(s)")
-    layout = f"layout TP {learner.tp} × PP {learner.pp} × DP {ranks.size / (learner.tp * learner.pp):g}"
-    passed = [_passes(layout, partial(preflight.check_ranks, config, ranks))]
-    passed.append(_passes("packages", partial(preflight.check_packages, config)))
-    if passed[-1]:
+    data_parallel = ranks.size / (learner.tp * learner.pp)
+    layout = f"layout TP {learner.tp} × PP {learner.pp} × DP {data_parallel:g}"
+    layout_fits = _passes(layout, partial(preflight.check_ranks, config, ranks))
+    has_packages = _passes("packages", partial(preflight.check_packages, config))
+    passed = [layout_fits, has_packages]
+    if has_packages:
         passed.append(_passes("learner", partial(preflight.check_learner, config, pretrained, ranks.device)))
         passed.append(_passes("engine", partial(preflight.check_engine, config, pretrained, ranks)))
     else:
         print("  skipped the learner and the engine, which need those packages")
     passed.append(_passes("environment", environment))
-    if passed[0]:
-        estimate = estimate_memory(config, pretrained, ranks.size)
-        print(f"Memory for each GPU, in {config.model.dtype}. An estimate, not a measurement")
-        for part, size in (estimate.parts | {"peak": estimate.peak}).items():
-            print(f"  {part:20} {size / GIB:6.1f} GiB")
-        if ranks.device.type == "cuda" and estimate.peak > torch.cuda.get_device_properties(0).total_memory:
-            print("  That is more than a GPU here has. docs/sizing.md lists the settings that lower it.")
+    if layout_fits:
+        _show_memory(estimate_memory(config, pretrained, ranks.size), config.model.dtype)
     return passed.count(False)
 
 
+def _show_memory(estimate: "Estimate", dtype: str) -> None:
+    import torch
+
+    print(f"Memory for each GPU, in {dtype}. An estimate, not a measurement")
+    for part, size in (estimate.parts | {"peak": estimate.peak}).items():
+        print(f"  {part:20} {size / GIB:6.1f} GiB")
+    if torch.cuda.device_count() and estimate.peak > torch.cuda.get_device_properties(0).total_memory:
+        print("  That is more than a GPU here has. docs/sizing.md lists the settings that lower it.")
+
+
 def _passes(name: str, check: Callable[[], Any]) -> bool:
+    """Run one check, and print its verdict."""
     try:
         check()
     except UsageError as error:

@@ -24,17 +24,23 @@ def main(arguments: list[str]) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out is {out}, but must name a file that ends in .html.")
     files = run.episode_files()
-    page = render(run, files if given.steps is None else _within(files, given.steps))
-    write_output(out, page)
+    if given.steps is not None:
+        files = _within(files, given.steps)
+    write_output(out, render(run, files))
     for note in dict.fromkeys(run.notes):
         print(printable(f"warning: {note}"), file=sys.stderr)
     print(printable(f"The report is in {out}"))
 
 
 def _within(files: list[EpisodeFile], steps: str) -> list[EpisodeFile]:
-    if not (span := re.fullmatch(r"([0-9]{1,30})(?:-([0-9]{1,30}))?", steps)):
+    """The files of the steps that --steps names."""
+    span = re.fullmatch(r"(?P<first>[0-9]{1,30})(?:-(?P<last>[0-9]{1,30}))?", steps)
+    if span is None:
         raise UsageError(f"--steps is {steps!r}. Write one step or a range, such as 120 or 100-140.")
-    if chosen := [file for file in files if int(span[1]) <= file.step <= int(span[2] or span[1])]:
-        return chosen
-    held = f"those of steps {files[0].step} to {files[-1].step}" if files else "none yet"
-    raise UsageError(f"--steps {steps} holds no episodes. The run has {held}.")
+    first = int(span["first"])
+    last = int(span["last"] or first)
+    chosen = [file for file in files if first <= file.step <= last]
+    if not chosen:
+        held = f"those of steps {files[0].step} to {files[-1].step}" if files else "none yet"
+        raise UsageError(f"--steps {steps} holds no episodes. The run has {held}.")
+    return chosen

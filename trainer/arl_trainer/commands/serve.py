@@ -17,8 +17,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("config", help="a TOML file or a recipe's name")
     parser.add_argument("--gpus", metavar="LIST", help="such as 4,5,6,7, shared out evenly. By default the last ones")
     parser.add_argument("--wait", action="store_true", help="start nothing, and return once all the servers answer")
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
-    given, flags = parser.parse_known_args(arguments[:cut])
+    separator = arguments.index("--") if "--" in arguments else len(arguments)
+    given, flags = parser.parse_known_args(arguments[:separator])
+    vllm_flags = arguments[separator + 1 :]
     config = load_config(given.config, flags, resuming=True)
     if not config.rollout.urls:
         raise UsageError("rollout.urls names no server. Pass --rollout.urls http://127.0.0.1:8000, here and to train.")
@@ -32,4 +33,4 @@ def main(arguments: list[str]) -> None:
     if given.wait:
         serving.wait_for(config.rollout.urls)
     else:
-        serving.serve(config, given.gpus, arguments[cut + 1 :])
+        serving.serve(config, given.gpus, vllm_flags)

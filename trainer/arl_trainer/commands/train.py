@@ -16,14 +16,19 @@ For several ranks: torchrun --nproc-per-node N trainer/main.py CONFIG ...
 
 
 def main(arguments: list[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
+    if "-h" in arguments or "--help" in arguments:
         print(USAGE, textwrap.fill(f"Recipes: {', '.join(recipes())}", 100), "", as_help(), sep="\n")
         return
+    is_smoke_test = "--smoke" in arguments
     rest = [argument for argument in arguments if argument != "--smoke"]
     if not rest or rest[0].startswith("--"):
         raise UsageError(f"Name a TOML file or a recipe first. The recipes are: {', '.join(recipes())}.")
-    config = load_config(rest[0], rest[1:], resuming="--smoke" not in arguments)
+    source, *flags = rest
+    config = load_config(source, flags, resuming=not is_smoke_test)
 
     from arl_trainer.launch import job, smoke
 
-    (smoke.run if "--smoke" in arguments else job.train)(config)
+    if is_smoke_test:
+        smoke.run(config)
+    else:
+        job.train(config)

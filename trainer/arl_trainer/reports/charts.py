@@ -1,5 +1,6 @@
 """Sorts whatever metrics a run has logged into the page's charts."""
 
+import math
 import re
 from collections import defaultdict
 from typing import Any
@@ -15,9 +16,21 @@ SIGNALS = {
     "low_ratio_negative": "Bad turns whose probability has already fallen.",
     "logprob_gap": "Engine against learner. Grows when they drift apart.",
 }
-_SHARES = {"success", "valid", "context_limit", "well_formed", "cut_off", "mixed_groups", "low_ratio_negative", "mfu"}
-_SHARES |= {"clipped", "clipped_first", "tokens_saved"}
+_SHARES = {
+    "success",
+    "valid",
+    "context_limit",
+    "well_formed",
+    "cut_off",
+    "mixed_groups",
+    "low_ratio_negative",
+    "mfu",
+    "clipped",
+    "clipped_first",
+    "tokens_saved",
+}
 POINTS = 200_000  # in all charts together
+FEWEST_POINTS = 20  # that a line is thinned to
 LINES = 8  # in one chart, which has as many colours
 RETRIES = 8  # how many superseded stretches are drawn
 
@@ -25,38 +38,61 @@ Points = list[tuple[int, float | None]]
 
 
 def is_share(metric: str) -> bool:
+    """Whether the metric is a share, and so is shown in percent."""
     name = re.sub(r"^(train|eval|validation)/(env/.+/)?", "", metric)
     return name in _SHARES or name.startswith(("success/", "pass@"))
 
 
 def charts_of(run: RunLog) -> list[dict[str, Any]]:
+    """The charts as the page's script takes them."""
     columns = _columns(run.metrics)
-    earlier = [_columns(metrics) for metrics in run.superseded()[-RETRIES:]]
-    limit = max(20, POINTS // (len(columns) + (len(SIGNALS) + 2) * len(earlier) or 1))
-    families: dict[str, dict[str, str]] = {title: {} for title in (run.score, *SIGNALS)}
+    superseded = [_columns(metrics) for metrics in run.superseded()[-RETRIES:]]
+    lines_per_retry = len(SIGNALS) + 2  # with the training score and the test score
+    line_count = len(columns) + lines_per_retry * len(superseded)
+    limit = max(FEWEST_POINTS, POINTS // max(1, line_count))
+
+    def line(metric: str, label: str, section: str) -> dict[str, Any]:
+        earlier = []
+        if section in ("success", "signals"):
+            earlier = [_packed(stretch[metric], limit) for stretch in superseded if metric in stretch]
+        return {"name": printable(label), "earlier": earlier} | _packed(columns[metric], limit)
+
+    families: dict[str, dict[str, str]] = {title: {} for title in (run.score, *SIGNALS)}  # these come first
     for metric in columns:
         title, label = _family(metric)
         families.setdefault(title, {})[metric] = label
+
     charts = []
     for title, labels in families.items():
-        section = {run.score: "success", "seconds": "time"}.get(title, "signals" if title in SIGNALS else "others")
+        section = _section(title, run.score)
         metrics = sorted(labels, key=lambda metric: (not metric.startswith("train/"), metric))
         for first in range(0, len(metrics), LINES):
-            lines = []
-            for metric in metrics[first : first + LINES]:
-                tries = [one[metric] for one in earlier if metric in one and section in ("success", "signals")]
-                line = {"name": printable(labels[metric]), "earlier": [_packed(points, limit) for points in tries]}
-                lines.append(line | _packed(columns[metric], limit))
-            chart = {"section": section, "title": printable(title), "hint": SIGNALS.get(title, "")}
-            charts.append(chart | {"share": is_share(metrics[0]), "lines": lines})
+            chart = {
+                "section": section,
+                "title": printable(title),
+                "hint": SIGNALS.get(title, ""),
+                "share": is_share(metrics[0]),
+                "lines": [line(metric, labels[metric], section) for metric in metrics[first : first + LINES]],
+            }
+            charts.append(chart)
     return charts
 
 
+def _section(title: str, score: str) -> str:
+    """The part of the page that a chart stands in."""
+    if title == score:
+        return "success"
+    if title == "seconds":
+        return "time"
+    return "signals" if title in SIGNALS else "others"
+
+
 def _columns(metrics: Metrics) -> dict[str, Points]:
+    """Each metric's points, by its name."""
     columns = defaultdict(list)
     for step, row in metrics.items():
         for metric, value in row.items():
-            if step > 0 or not metric.startswith("time/"):  # cloning would dwarf every step's time
+            if step > 0 or not metric.startswith("time/"):  # SFT would dwarf every step's time
                 columns[metric].append((step, value))
     return columns
 
@@ -65,19 +101,23 @@ def _family(metric: str) -> tuple[str, str]:
     """The title of a metric's chart, and the name of its line there."""
     if metric.startswith("time/") and metric != "time/step":
         return "seconds", metric.removeprefix("time/")
-    if match := re.fullmatch(r"(train|eval)/env/(.+)/([^/]+)", metric):
-        return f"{match[1]}/{match[3]} by environment", match[2]
-    if match := re.fullmatch(r"(train|eval)/success/(.+)", metric):
-        return f"{match[1]}/success by task type", match[2]
-    if match := re.fullmatch(r"(train|eval|validation(?=/success$|/return$))/(.+)", metric):
-        return match[2], match[1]
+    if match := re.fullmatch(r"(?P<split>train|eval)/env/(?P<env>.+)/(?P<name>[^/]+)", metric):
+        return f"{match['split']}/{match['name']} by environment", match["env"]
+    if match := re.fullmatch(r"(?P<split>train|eval)/success/(?P<task_type>.+)", metric):
+        return f"{match['split']}/success by task type", match["task_type"]
+    if match := re.fullmatch(r"(?P<split>train|eval)/(?P<name>.+)", metric):
+        return match["name"], match["split"]
+    if metric in ("validation/success", "validation/return"):
+        return metric.removeprefix("validation/"), "validation"
     return metric, ""
 
 
 def _packed(points: Points, limit: int) -> dict[str, Any]:
+    """A line's points for the page, thinned to about `limit`."""
     thinned = len(points) > limit
     if thinned:
-        points = _extremes(points, -(-3 * len(points) // limit))
+        kept_of_a_stretch = 3
+        points = _extremes(points, width=math.ceil(kept_of_a_stretch * len(points) / limit))
     values = [None if value is None else float(f"{value:.5g}") for _, value in points]
     return {"steps": [step for step, _ in points], "values": values, "thinned": thinned}
 
@@ -88,6 +128,9 @@ def _extremes(points: Points, width: int) -> Points:
     for first in range(0, len(points), width):
         stretch = points[first : first + width]
         finite = sorted((value, step) for step, value in stretch if value is not None)
-        kept |= {(step, value) for value, step in finite[:1] + finite[-1:]}
-        kept |= set([point for point in stretch if point[1] is None][:1])
+        if finite:
+            kept.update((step, value) for value, step in (finite[0], finite[-1]))
+        not_finite = [step for step, value in stretch if value is None]
+        if not_finite:
+            kept.add((not_finite[0], None))
     return sorted(kept, key=lambda point: point[0])

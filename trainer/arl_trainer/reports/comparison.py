@@ -1,4 +1,4 @@
-"""Groups of runs at one step, as text."""
+"""Compares groups of runs at one step, as the text that `arl compare` prints."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
@@ -26,53 +26,88 @@ def common_step(runs: Sequence[RunLog], metric: str, wanted: int | None, notes: 
             nearest = min(shared, key=lambda step: abs(step - wanted))
             raise UsageError(f"{lacking.path} has no {metric} at step {wanted}. Every run has it at step {nearest}.")
         return wanted
+
+    last_shared = shared[-1]
     ends = [max(curve) for curve in curves]
-    if shared[-1] < min(ends):
-        notes.append(f"After step {shared[-1]}, the runs have {metric} at different steps. Try --metric train/success.")
-    elif shared[-1] < max(ends):
+    if last_shared < min(ends):
+        notes.append(
+            f"After step {last_shared}, the runs have {metric} at different steps. Try --metric train/success."
+        )
+    elif last_shared < max(ends):
         shortest = runs[ends.index(min(ends))].path
         notes.append(f"{shortest} has {metric} only up to step {min(ends)}. Others reach step {max(ends)}.")
         notes.append("To compare each run where it ends, as for equal budgets, pass --step last.")
-    return shared[-1]
+    return last_shared
 
 
 def describe(groups: Sequence[Group], metric: str, step: int | None) -> Iterator[str]:
-    """With no step, each run is taken at its own last."""
+    """The comparison's tables and remarks, in order. With no step, each run is taken at its own last."""
     keys = differing_keys(groups)
-    steps = {run: max(run.curve(metric)) if step is None else step for group in groups for run in group.runs}
-    values = {group: [run.curve(metric)[steps[run]] for run in group.runs] for group in groups}
-    yield printable(f"{metric} at each run's last step\n" if step is None else f"{metric} at step {step}\n")
-    rows = [["group", *keys, "seeds", "mean", "std"]]
-    for group, own in values.items():
-        spread = _figure(stdev(own), metric) if len(own) > 1 else "-"
-        settings = [spelled(group.settings.get(key)) for key in keys]
-        rows.append([group.name, *settings, str(len(own)), _figure(fmean(own), metric), spread])
-    yield _table(rows, numbers=range(len(keys) + 1, len(keys) + 4))
+    values = {group: [_value(run, metric, step) for run in group.runs] for group in groups}
+    when = "each run's last step" if step is None else f"step {step}"
+    yield printable(f"{metric} at {when}\n")
+    yield _groups_table(values, keys, metric)
+    yield _runs_table(groups, metric, step)
 
-    rows = [["group", "seed", metric, "step", "episodes played", "run", "guard"]]
-    for group, own in values.items():
-        for run, value in zip(group.runs, own, strict=True):
-            figures = _figure(value, metric), str(steps[run]), f"{run.episodes_played()[steps[run]]:,.0f}"
-            rows.append([group.name, str(seed_of(run)), *figures, str(run.path), _collapses(run)])
-    yield _table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows], numbers=range(1, 5))
-
-    baseline, *others = groups
-    if not others:
+    comparisons = len(groups) - 1
+    if comparisons == 0:
         yield "There is one group, so there is no difference to test."
         return
-    rows = [["difference", "mean", f"{LEVEL:.0%} interval", "verdict"]]
-    for group in others:
-        interval = welch_interval(values[group], values[baseline])
-        bounds = "-" if interval is None else " to ".join(_figure(bound, metric, "+") for bound in interval)
-        difference = _figure(fmean(values[group]) - fmean(values[baseline]), metric, "+")
-        rows.append([f"{group.name} - {baseline.name}", difference, bounds, _verdict(group, baseline, interval)])
-    yield _table(rows, numbers=range(1, 3))
+    yield _differences_table(values, metric)
     if step == 0:
         yield "Step 0 is before RL, so this says nothing about training."
-    if tests := [key for key in keys if key.startswith(("eval.", "env.")) and metric.startswith("eval/")]:
-        yield printable(f"The groups may not face the same test, since they differ in {', '.join(tests)}.")
-    if len(others) > 1:
-        yield f"The intervals are not corrected for making {len(others)} comparisons."
+    test_keys = [key for key in keys if key.startswith(("eval.", "env."))]
+    if test_keys and metric.startswith("eval/"):
+        yield printable(f"The groups may not face the same test, since they differ in {', '.join(test_keys)}.")
+    if comparisons > 1:
+        yield f"The intervals are not corrected for making {comparisons} comparisons."
+
+
+def _step_of(run: RunLog, metric: str, step: int | None) -> int:
+    return max(run.curve(metric)) if step is None else step
+
+
+def _value(run: RunLog, metric: str, step: int | None) -> float:
+    return run.curve(metric)[_step_of(run, metric, step)]
+
+
+def _groups_table(values: dict[Group, list[float]], keys: Sequence[str], metric: str) -> str:
+    """Each group's own settings, and its mean over seeds."""
+    rows = [["group", *keys, "seeds", "mean", "std"]]
+    for group, by_seed in values.items():
+        settings = [spelled(group.settings.get(key)) for key in keys]
+        mean = _figure(fmean(by_seed), metric)
+        spread = _figure(stdev(by_seed), metric) if len(by_seed) > 1 else "-"
+        rows.append([group.name, *settings, str(len(by_seed)), mean, spread])
+    return _table(rows, numbers=range(1 + len(keys), len(rows[0])))
+
+
+def _runs_table(groups: Sequence[Group], metric: str, step: int | None) -> str:
+    rows = [["group", "seed", metric, "step", "episodes played", "run", "guard"]]
+    for group in groups:
+        for run in group.runs:
+            own_step = _step_of(run, metric, step)
+            value = _figure(_value(run, metric, step), metric)
+            episodes = f"{run.episodes_played()[own_step]:,.0f}"
+            rows.append([group.name, str(seed_of(run)), value, str(own_step), episodes, str(run.path), _collapses(run)])
+    any_collapsed = any(row[-1] for row in rows[1:])
+    if not any_collapsed:
+        rows = [row[:-1] for row in rows]
+    return _table(rows, numbers=range(1, 5))
+
+
+def _differences_table(values: dict[Group, list[float]], metric: str) -> str:
+    """Each group against the first."""
+    baseline, *others = values
+    rows = [["difference", "mean", f"{LEVEL:.0%} interval", "verdict"]]
+    for group in others:
+        difference = _figure(fmean(values[group]) - fmean(values[baseline]), metric, sign="+")
+        interval = welch_interval(values[group], values[baseline])
+        bounds = "-"
+        if interval is not None:
+            bounds = " to ".join(_figure(bound, metric, sign="+") for bound in interval)
+        rows.append([f"{group.name} - {baseline.name}", difference, bounds, _verdict(group, baseline, interval)])
+    return _table(rows, numbers=range(1, 3))
 
 
 def _verdict(group: Group, baseline: Group, interval: tuple[float, float] | None) -> str:
@@ -80,21 +115,32 @@ def _verdict(group: Group, baseline: Group, interval: tuple[float, float] | None
         return f"too few seeds to tell: run at least {ENOUGH_SEEDS} of each"
     if interval is None:
         return "cannot tell: the seeds show no spread to judge it by"
-    if interval[0] <= 0 <= interval[1]:
+    low, high = interval
+    if low <= 0 <= high:
         return "no difference, or too few seeds to tell"
-    return f"{group.name} is {'higher' if interval[0] > 0 else 'lower'}"
+    return f"{group.name} is {'higher' if low > 0 else 'lower'}"
 
 
 def _collapses(run: RunLog) -> str:
-    found = [f"{finding.kind} at {finding.step}" for finding in run.findings if finding.is_collapse]
-    return found[0] + f", and {len(found) - 1} more" * (len(found) > 1) if found else ""
+    """The run's first collapse and a count of the rest, or "" if it had none."""
+    collapses = [finding for finding in run.findings if finding.is_collapse]
+    if not collapses:
+        return ""
+    first, *later = collapses
+    text = f"{first.kind} at {first.step}"
+    return f"{text}, and {len(later)} more" if later else text
 
 
 def _figure(value: float, metric: str, sign: str = "") -> str:
-    return format(value, f"{sign}.1%" if is_share(metric) else f"{sign},.0f" if abs(value) >= 1e3 else f"{sign}.4g")
+    if is_share(metric):
+        return format(value, f"{sign}.1%")
+    if abs(value) >= 1000:
+        return format(value, f"{sign},.0f")
+    return format(value, f"{sign}.4g")
 
 
 def one_line(text: str) -> str:
+    """Printable text with its newlines and tabs escaped, for a cell or a label."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

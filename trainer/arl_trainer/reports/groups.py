@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from string import ascii_uppercase
 from typing import Any
 
-from arl_trainer.config.presets import PRESETS, preset_values
+from arl_trainer.config.presets import PRESETS, as_stored, preset_values
 from arl_trainer.core.formats import NEUTRAL_KEYS
 from arl_trainer.reports.logs import RunLog
 
@@ -21,48 +22,61 @@ def seed_of(run: RunLog) -> int:
 
 
 def group_runs(runs: Sequence[RunLog], notes: list[str]) -> list[Group]:
-    """In the order given. A repeat of a seed is no further evidence, so only the longest run of each seed counts."""
+    """The groups, in the order of their first runs. A run that is left out is named in `notes`."""
+    ignored: tuple[str, ...] = NEUTRAL_KEYS
+    if not any(run.settings.get("guard.action") == "rollback" for run in runs):
+        ignored += ("guard.",)  # only a rollback changes what is learned
     groups: list[Group] = []
-    rolls_back = any(run.settings.get("guard.action") == "rollback" for run in runs)
-    ignored = NEUTRAL_KEYS if rolls_back else (*NEUTRAL_KEYS, "guard.")  # only a rollback changes what is learned
     for run in runs:
         settings = {key: value for key, value in run.settings.items() if not key.startswith(ignored)}
         settings.pop("run.seed", None)
         group = next((group for group in groups if group.settings == settings), None)
         if group is None:
-            groups.append(group := Group(name=_letters(len(groups)), settings=settings, runs=[]))
-        group.runs.append(run)
-        if len(twins := [one for one in group.runs if seed_of(one) == seed_of(run)]) > 1:
-            kept, dropped = sorted(twins, key=lambda one: -len(one.metrics))
-            group.runs.remove(dropped)
-            notes.append(f"{dropped.path} is left out: it repeats the seed and the settings of {kept.path}.")
-        group.runs.sort(key=seed_of)
+            group = Group(name=_letters(len(groups)), settings=settings, runs=[])
+            groups.append(group)
+        _add_run(group, run, notes)
     return groups
 
 
 def differing_keys(groups: Sequence[Group]) -> list[str]:
     """The keys whose values differ, but for those that merely follow from each group's preset."""
-    keys = dict.fromkeys(key for group in groups for key in group.settings)
-    return [
-        key
-        for key in keys
-        if any(group.settings.get(key) != groups[0].settings.get(key) for group in groups)
-        and not all(_follows_preset(group.settings, key) for group in groups)
-    ]
+    differing = []
+    for key in dict.fromkeys(key for group in groups for key in group.settings):
+        first_value = groups[0].settings.get(key)
+        differs = any(group.settings.get(key) != first_value for group in groups)
+        if differs and not all(_follows_preset(group.settings, key) for group in groups):
+            differing.append(key)
+    return differing
+
+
+def _add_run(group: Group, run: RunLog, notes: list[str]) -> None:
+    """A repeat of a seed is no further evidence, so only the longest run of each seed counts."""
+    group.runs.append(run)
+    same_seed = [other for other in group.runs if seed_of(other) == seed_of(run)]
+    if len(same_seed) > 1:
+        kept, dropped = sorted(same_seed, key=lambda other: -len(other.metrics))
+        group.runs.remove(dropped)
+        notes.append(f"{dropped.path} is left out: it repeats the seed and the settings of {kept.path}.")
+    group.runs.sort(key=seed_of)
 
 
 def _follows_preset(settings: dict[str, Any], key: str) -> bool:
-    preset, name = str(settings.get("algorithm.preset")), key.removeprefix("algorithm.")
-    if name == key or preset not in PRESETS:
+    """Whether the key has the value that it would have had if the user had left it out."""
+    preset = str(settings.get("algorithm.preset"))
+    if not key.startswith("algorithm.") or preset not in PRESETS:
         return False
+    name = key.removeprefix("algorithm.")
     # One choice can decide another key's default, but must not excuse itself.
-    others = {
-        other: settings[f"algorithm.{other}"] for other in preset_values(preset) if f"algorithm.{other}" in settings
-    }
-    others.pop(name, None)
-    defaults = preset_values(preset, others)
-    return name in defaults and settings.get(key) == ("none" if defaults[name] is None else defaults[name])
+    other_choices = {}
+    for other in preset_values(preset):
+        if other != name and f"algorithm.{other}" in settings:
+            other_choices[other] = settings[f"algorithm.{other}"]
+    defaults = as_stored(preset_values(preset, other_choices))
+    return name in defaults and settings.get(key) == defaults[name]
 
 
-def _letters(place: int) -> str:
-    return (_letters(place // 26 - 1) if place >= 26 else "") + chr(ord("A") + place % 26)
+def _letters(index: int) -> str:
+    """A to Z, and then AA, AB and so on."""
+    rounds, letter = divmod(index, len(ascii_uppercase))
+    prefix = _letters(rounds - 1) if rounds else ""
+    return prefix + ascii_uppercase[letter]

@@ -13,6 +13,7 @@ from arl_trainer.core.formats import Finding, check_version
 from arl_trainer.core.redaction import redacted, remember_secrets
 
 Metrics = dict[int, dict[str, float | None]]  # by step, in order. None is a value that was not finite
+LARGEST_NUMBER = 1e300  # so that sums and differences stay finite
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +26,8 @@ class EpisodeFile:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class RunLog:
+    """A run folder's settings, metrics and findings, as they were when it was read."""
+
     path: Path
     settings: dict[str, Any]  # by dotted key
     metrics: Metrics
@@ -33,26 +36,34 @@ class RunLog:
 
     @classmethod
     def read(cls, folder: str) -> Self:
-        path, notes = Path(folder).expanduser(), list[str]()
+        path = Path(folder).expanduser()
+        notes: list[str] = []
         settings = _settings(path)
         findings = [_finding(record) for record in records(path / "guard.jsonl", notes, _has_step)]
         metrics = _metrics(path / "metrics.jsonl", notes)
         return cls(path=path, settings=settings, metrics=metrics, findings=findings, notes=notes)
 
     def curve(self, metric: str) -> dict[int, float]:
-        return {step: value for step, row in self.metrics.items() if (value := row.get(metric)) is not None}
+        """The metric's finite values, by step."""
+        values = {step: row.get(metric) for step, row in self.metrics.items()}
+        return {step: value for step, value in values.items() if value is not None}
 
     @property
     def score(self) -> str:
         """What the run is judged by: its success, or where the environment tells none, its return."""
         has_success = any(key.endswith("/success") for row in self.metrics.values() for key in row)
-        return "success" if has_success or not self.curve("eval/return") else "return"
+        if not has_success and self.curve("eval/return"):
+            return "return"
+        return "success"
 
     def episodes_played(self) -> dict[int, float]:
         """The training episodes played up to each step, with those that the filter dropped or that failed."""
-        played, total = {}, 0.0
+        played = {}
+        total = 0.0
         for step, row in self.metrics.items():
-            played[step] = total = total + (row.get("train/episodes") or 0) + (row.get("train/failed") or 0)
+            total += row.get("train/episodes") or 0
+            total += row.get("train/failed") or 0
+            played[step] = total
         return played
 
     def superseded(self) -> list[Metrics]:
@@ -60,13 +71,17 @@ class RunLog:
         return [_metrics(path, self.notes) for path in sorted(self.path.glob("superseded/*/metrics.jsonl"))]
 
     def episode_files(self) -> list[EpisodeFile]:
+        """In the order of their steps."""
         files = []
         for path in self.path.glob("episodes/*.jsonl"):
-            if name := re.fullmatch(r"(train|eval)_([0-9]+)", path.stem):
-                try:
-                    files.append(EpisodeFile(kind=name[1], step=int(name[2]), path=path, size=path.stat().st_size))
-                except FileNotFoundError:
-                    continue  # a rollback has just moved it
+            name = re.fullmatch(r"(?P<kind>train|eval)_(?P<step>[0-9]+)", path.stem)
+            if name is None:
+                continue
+            try:
+                size = path.stat().st_size
+            except FileNotFoundError:  # a rollback has just moved it
+                continue
+            files.append(EpisodeFile(kind=name["kind"], step=int(name["step"]), path=path, size=size))
         return sorted(files, key=lambda file: (file.step, file.kind))
 
 
@@ -79,27 +94,34 @@ def records(path: Path, notes: list[str], fits: Callable[[dict[str, Any]], bool]
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     damaged = []
-    for place, line in enumerate(lines, 1):
+    for line_number, line in enumerate(lines, 1):
         try:
             record = json.loads(line)
         except ValueError:
             record = None
         if isinstance(record, dict) and fits(record):
             yield record
-        elif line.strip() and place < len(lines):
-            damaged.append(place)
+        elif line.strip() and line_number < len(lines):
+            damaged.append(line_number)
     if damaged:
         notes.append(f"{path} has {len(damaged)} damaged line(s), which are left out. The first is line {damaged[0]}.")
 
 
 def number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None  # which NaN is not
+    """The value as a float, or None if it is no finite number."""
+    if isinstance(value, int | float) and abs(value) < LARGEST_NUMBER:  # NaN fails this too
+        return float(value)
+    return None
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -107,7 +129,9 @@ def spelled(value: Any) -> str:
     """A setting's value, much as a flag would give it."""
     if value is None:
         return "unset"
-    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str) and value:
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -123,7 +147,8 @@ def _settings(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Each checkpoint holds a copy of it.") from None
-    if (version := raw.pop("format_version", None)) is None:
+    version = raw.pop("format_version", None)
+    if version is None:
         raise UsageError(f"{path} has no format_version, so no run wrote it. Name the folder that `arl train` printed.")
     check_version(path, version)
     remember_secrets(raw)  # format 1 holds them in full
@@ -135,11 +160,13 @@ def _has_step(record: dict[str, Any]) -> bool:
 
 
 def _metrics(path: Path, notes: list[str]) -> Metrics:
-    rows = {record.pop("step"): record for record in records(path, notes, _has_step)}
-    return {
-        step: {key: number(value) for key, value in rows[step].items() if not isinstance(value, str | list | dict)}
-        for step in sorted(rows)
-    }
+    metrics = {}
+    for record in records(path, notes, _has_step):
+        step = record.pop("step")
+        metrics[step] = {
+            key: number(value) for key, value in record.items() if not isinstance(value, str | list | dict)
+        }
+    return {step: metrics[step] for step in sorted(metrics)}
 
 
 def _finding(record: dict[str, Any]) -> Finding:

@@ -13,21 +13,24 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from arl_trainer.reports.charts import is_share
 from arl_trainer.reports.comparison import one_line
 from arl_trainer.reports.groups import Group, differing_keys
-from arl_trainer.reports.logs import spelled
+from arl_trainer.reports.logs import RunLog, spelled
 
 COLOURS = ("#3b62e3", "#ee8420", "#14a38f", "#a45ce0", "#e0559b", "#2fa9dc", "#97a320", "#8a7f78")
 DASHES = ("-", "--", "-.", ":")
+MOST_MARKED_POINTS = 40  # a longer curve has no markers
+
+Curve = tuple[Sequence[float], Sequence[float]]  # its x and its y values
 
 
 def comparison_figure(groups: Sequence[Group], metric: str, step: int | None) -> Figure:
     keys = differing_keys(groups)
     labels = [_label(group, keys) for group in groups]
-    figure = Figure(figsize=(10, 3.8 + 0.22 * sum(label.count("\n") + 1 for label in labels)), layout="constrained")
+    legend_lines = sum(label.count("\n") + 1 for label in labels)
+    figure = Figure(figsize=(10, 3.8 + 0.22 * legend_lines), layout="constrained")
     by_step, by_episodes = figure.subplots(1, 2, sharey=True)
-    for place, (group, label) in enumerate(zip(groups, labels, strict=True)):
-        curves = [(run.curve(metric), run.episodes_played()) for run in group.runs]
-        _draw(by_step, [(list(curve), list(curve.values())) for curve, _ in curves], place, label)
-        _draw(by_episodes, [([played[at] for at in curve], list(curve.values())) for curve, played in curves], place)
+    for index, (group, label) in enumerate(zip(groups, labels, strict=True)):
+        _draw(by_step, [_against_steps(run, metric) for run in group.runs], index, label)
+        _draw(by_episodes, [_against_episodes(run, metric) for run in group.runs], index)
     if step is not None:
         by_step.axvline(step, color="#626b7f", linewidth=0.8, linestyle=":")
     by_step.set_ylabel(one_line(metric), parse_math=False)
@@ -46,6 +49,7 @@ def comparison_figure(groups: Sequence[Group], metric: str, step: int | None) ->
 
 
 def encoded(figure: Figure, file_format: str) -> bytes:
+    """The figure as the content of a file."""
     content = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the table has the setting in full
@@ -59,12 +63,28 @@ def _label(group: Group, keys: Sequence[str]) -> str:
     return textwrap.fill(one_line(f"{group.name} ({seeds})  {settings}"), 110, max_lines=3)
 
 
-def _draw(axes: Axes, curves: Sequence[tuple[Sequence[float], Sequence[float]]], place: int, label: str = "") -> None:
-    colour, dashes = COLOURS[place % len(COLOURS)], DASHES[place // len(COLOURS) % len(DASHES)]
+def _against_steps(run: RunLog, metric: str) -> Curve:
+    curve = run.curve(metric)
+    return list(curve), list(curve.values())
+
+
+def _against_episodes(run: RunLog, metric: str) -> Curve:
+    curve = run.curve(metric)
+    played = run.episodes_played()
+    return [played[step] for step in curve], list(curve.values())
+
+
+def _draw(axes: Axes, curves: Sequence[Curve], group_index: int, label: str = "") -> None:
+    """One group: a thin line for each seed, and a thick one for their mean."""
+    colour = COLOURS[group_index % len(COLOURS)]
+    dashes = DASHES[group_index // len(COLOURS) % len(DASHES)]
     for xs, ys in curves:
-        axes.plot(xs, ys, color=colour, linewidth=0.9, alpha=0.4, marker="." if len(xs) <= 40 else "", markersize=4)
+        marker = "." if len(xs) <= MOST_MARKED_POINTS else ""
+        axes.plot(xs, ys, color=colour, linewidth=0.9, alpha=0.4, marker=marker, markersize=4)
     # Only where every seed has data, or the mean would jump where one ends.
+    start = max(xs[0] for xs, _ in curves)
+    end = min(xs[-1] for xs, _ in curves)
     grid = np.unique(np.concatenate([xs for xs, _ in curves]))
-    grid = grid[(grid >= max(xs[0] for xs, _ in curves)) & (grid <= min(xs[-1] for xs, _ in curves))]
+    grid = grid[(grid >= start) & (grid <= end)]
     mean = np.mean([np.interp(grid, xs, ys) for xs, ys in curves], axis=0)
     axes.plot(grid, mean, color=colour, linewidth=2.2, linestyle=dashes, label=label)

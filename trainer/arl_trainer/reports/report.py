@@ -12,10 +12,11 @@ from markupsafe import Markup
 
 from arl_trainer.core.formats import Finding
 from arl_trainer.core.terminal import printable
-from arl_trainer.reports.charts import charts_of
+from arl_trainer.reports.charts import LINES, charts_of
 from arl_trainer.reports.logs import EpisodeFile, RunLog, spelled
 from arl_trainer.reports.sample import Sample, embedded, sample_episodes
 
+SCRIPTS = ("elements.js", "charts.js", "episodes.js")
 KINDS = {
     "echo_trap": "Echo Trap",
     "gradient_blowup": "Gradient blow-up",
@@ -27,12 +28,20 @@ KINDS = {
 
 
 def render(run: RunLog, episode_files: Sequence[EpisodeFile]) -> str:
-    sample, charts = sample_episodes(run, episode_files), charts_of(run)
+    """The page's HTML."""
+    sample = sample_episodes(run, episode_files)
+    charts = charts_of(run)
     marks = [
-        {"step": one.step, "to": one.to_step, "name": printable(_name(one)), "collapse": one.is_collapse}
-        for one in run.findings
+        {
+            "step": finding.step,
+            "to": finding.to_step,
+            "name": printable(_name(finding)),
+            "collapse": finding.is_collapse,
+        }
+        for finding in run.findings
     ]
-    style, script = _asset("style.css"), "".join(map(_asset, ("elements.js", "charts.js", "episodes.js")))
+    style = _asset("style.css")
+    script = "".join(_asset(name) for name in SCRIPTS)
     settings = defaultdict(list)
     for key, value in run.settings.items():
         section, _, name = key.partition(".")
@@ -61,6 +70,7 @@ def _asset(name: str) -> str:
 
 
 def _hash(source: str) -> str:
+    """The hash by which the page's content security policy allows its own style and script."""
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
@@ -73,60 +83,79 @@ def _name(finding: Finding) -> str:
 
 
 def _action(finding: Finding) -> str:
-    rolled = "rolled back" + ("" if finding.to_step is None else f" to step {finding.to_step:,}")
-    return {"none": "", "warn": "warned", "stop": "stopped", "rollback": rolled}.get(finding.action, finding.action)
+    if finding.action == "rollback":
+        return "rolled back" if finding.to_step is None else f"rolled back to step {finding.to_step:,}"
+    return {"none": "", "warn": "warned", "stop": "stopped"}.get(finding.action, finding.action)
 
 
 def _duration(seconds: float) -> str:
-    if seconds >= 5400:
+    if seconds >= 90 * 60:
         return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 100 else f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    if seconds >= 100:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
 
 
 def _tiles(run: RunLog) -> list[tuple[str, str, str]]:
     """The headline figures: a name, a value and a remark."""
-    tiles = []
-    if tests := run.curve(f"eval/{run.score}"):
-        shown = ("{:.1%}" if run.score == "success" else "{:.3g}").format
-        first, last = min(tests), max(tests)
-        since = f", from {shown(tests[first])}" if first < last else ""
-        tiles.append((f"Test {run.score}", shown(tests[last]), f"at step {last:,}{since}"))
-        # The highest point of the test curve would be partly luck.
-        successes, returns = run.curve("validation/success"), run.curve("validation/return")
-        if validated := [step for step in returns if step in tests]:
-            best = max(validated, key=lambda step: (successes.get(step, 0), returns[step]))
-            tiles.append((f"The best policy's test {run.score}", shown(tests[best]), f"at step {best:,}"))
+    tiles = _test_tiles(run)
     if run.metrics:
         last = max(run.metrics)
         tiles.append(("Steps", f"{last:,}", f"of {spelled(run.settings.get('run.steps'))}"))
         tiles.append(("Episodes played", f"{run.episodes_played()[last]:,.0f}", "in training"))
     if seconds := _mean_time(run, "time/step"):
-        tiles.append(
-            ("Time for a step", _duration(seconds), f"{_duration(sum(run.curve('time/step').values()))} in all")
-        )
+        total = sum(run.curve("time/step").values())
+        tiles.append(("Time for a step", _duration(seconds), f"{_duration(total)} in all"))
+    return tiles
+
+
+def _test_tiles(run: RunLog) -> list[tuple[str, str, str]]:
+    """The test score of the latest policy, and that of the best one."""
+    scores = run.curve(f"eval/{run.score}")
+    if not scores:
+        return []
+    form = ".1%" if run.score == "success" else ".3g"
+    first, last = min(scores), max(scores)
+    since = f", from {scores[first]:{form}}" if first < last else ""
+    tiles = [(f"Test {run.score}", format(scores[last], form), f"at step {last:,}{since}")]
+
+    # Validation picks the best policy, since the highest point of the test curve would be partly luck.
+    successes = run.curve("validation/success")
+    returns = run.curve("validation/return")
+    validated = [step for step in returns if step in scores]
+    if validated:
+        best = max(validated, key=lambda step: (successes.get(step, 0), returns[step]))
+        tiles.append((f"The best policy's test {run.score}", format(scores[best], form), f"at step {best:,}"))
     return tiles
 
 
 def _mean_time(run: RunLog, metric: str) -> float:
-    """Over all RL steps, also for a phase that only some have, so that the phases add up to the step."""
+    """The mean over all RL steps, also of a phase that only some have, so that the phases add up to the step."""
     steps = [step for step in run.metrics if step > 0]
     return sum(run.metrics[step].get(metric) or 0 for step in steps) / max(1, len(steps))
 
 
 def _phases(run: RunLog) -> list[dict[str, Any]]:
-    metrics = {metric for step, row in run.metrics.items() if step > 0 for metric in row if metric.startswith("time/")}
-    phases = [  # coloured by their place in the alphabet, as their lines are
-        {"name": metric.removeprefix("time/"), "seconds": _mean_time(run, metric), "colour": place % 8}
-        for place, metric in enumerate(sorted(metrics - {"time/step"}))
-    ]
-    return sorted((one for one in phases if one["name"] != "background"), key=lambda one: -one["seconds"])
+    """The parts of a step's time, the longest first."""
+    metrics: set[str] = set()
+    for step, row in run.metrics.items():
+        if step > 0:
+            metrics.update(metric for metric in row if metric.startswith("time/"))
+    phases: list[dict[str, Any]] = []
+    for index, metric in enumerate(sorted(metrics - {"time/step"})):
+        if metric != "time/background":  # which overlaps the others
+            colour = index % LINES  # that of its line in the chart
+            phases.append({"name": metric.removeprefix("time/"), "seconds": _mean_time(run, metric), "colour": colour})
+    return sorted(phases, key=lambda phase: -phase["seconds"])
 
 
 def _coverage(sample: Sample, episode_files: Sequence[EpisodeFile]) -> str:
+    """A sentence on which episodes the page holds."""
     if not episode_files:
         return "No episodes have been written yet."
     steps = {file.step for file in episode_files}
-    count, span = len(sample.episodes), f"{min(steps):,} to {max(steps):,}"
+    count = len(sample.episodes)
+    span = f"{min(steps):,} to {max(steps):,}"
     if sample.is_whole:
         return f"All {count:,} stored episodes of steps {span}."
     shown = len({episode["step"] for episode in sample.episodes})

@@ -1,7 +1,6 @@
 """The files of a run folder. docs/runs.md describes their formats."""
 
 import codecs
-import fcntl
 import json
 import math
 import os
@@ -23,6 +22,7 @@ from arl_trainer.core.errors import UsageError
 from arl_trainer.core.formats import FREE_KEYS, Finding
 from arl_trainer.core.redaction import mapped, redacted, scrubbed
 from arl_trainer.runs.checkpoints import Checkpoints
+from arl_trainer.runs.lock import check_unlocked, locked
 
 Record = TypeVar("Record")
 
@@ -33,13 +33,18 @@ _FINDING = TypeAdapter(Finding)
 
 
 class RunFolder:
+    """Reads and writes one run's config, metrics, findings and episodes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.model, self.best = path / "model", path / "best"
+        self.model = path / "model"
+        self.best = path / "best"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.cloning = Checkpoints(path / "cloning")  # by cloning step, and only while that is unfinished
-        self._config, self._metrics = path / CONFIG_FILE, path / "metrics.jsonl"
-        self._findings, self._episodes = path / "guard.jsonl", path / "episodes"
+        self.cloning = Checkpoints(path / "cloning")  # by SFT step, and only while that is unfinished
+        self._config = path / CONFIG_FILE
+        self._metrics = path / "metrics.jsonl"
+        self._findings = path / "guard.jsonl"
+        self._episodes = path / "episodes"
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds something else than this run. Writes nothing."""
@@ -50,9 +55,7 @@ class RunFolder:
             if any(entry.name in _OWN_NAMES for entry in self.path.glob("*")):
                 raise UsageError(f"{self.path} holds a run's files but no config.toml. Pass another --run.dir.")
             return
-        if (self.path / ".lock").exists():
-            with self._locked(fcntl.LOCK_SH):  # so that a second job is refused before it loads a model
-                pass
+        check_unlocked(self.path)  # so that a second job is refused before it loads a model
         done = self.checkpoints.newest()
         if done is None and self.model.exists():
             raise UsageError(
@@ -63,11 +66,12 @@ class RunFolder:
         if stored is None:
             return
         if changes := differences(stored, config, FIXED_KEYS):
-            opening = f"{self.path} holds a run with other settings:"
+            listed = "".join(f"  {change}\n" for change in changes)
             raise UsageError(
-                "\n  ".join([opening, *changes]) + "\nRestore them to resume it, or pass another --run.dir."
+                f"{self.path} holds a run with other settings:\n{listed}"
+                "Restore them to resume it, or pass another --run.dir."
             )
-        if (done or 0) > config.run.steps:
+        if done is not None and done > config.run.steps:
             raise UsageError(f"{self.path} is already at step {done}. Pass --run.steps {done} or more.")
 
     def stored_config(self) -> Config | None:
@@ -80,16 +84,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, config: Config) -> Iterator[None]:
-        """Make the folder and hold it against a second job. The system releases the lock if this process dies."""
+        """Make the folder and hold it against a second job."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with self._locked(fcntl.LOCK_EX):
+        with locked(self.path):
             for folder in (self.path, self._episodes, self.checkpoints.folder, self.cloning.folder):
                 files.tidy(folder)
             if secrets := secrets_as_json(config.model_dump(mode="json")):
-                files.write(self.path / SECRETS_FILE, secrets, private=True)
-                for copy in self.checkpoints.folder.glob(f"*/{CONFIG_FILE}"):
-                    if re.match("format_version = 1\n", copy.read_text(errors="replace")):  # it holds them in full
-                        copy.chmod(0o600)
+                self._store_secrets(secrets)
             files.write(self._config, to_toml(config))
             self._episodes.mkdir(exist_ok=True)
             self.checkpoints.folder.mkdir(exist_ok=True)
@@ -102,13 +103,15 @@ class RunFolder:
         return None
 
     def findings(self) -> list[Finding]:
-        return _records(self._findings, _FINDING.validate_json)[0]
+        findings, _ = _records(self._findings, _FINDING.validate_json)
+        return findings
 
     def write_findings(self, findings: Iterable[Finding]) -> None:
         files.write(self._findings, "".join(json.dumps(asdict(finding)) + "\n" for finding in findings))
 
     def metrics(self) -> list[dict[str, Any]]:
-        return _records(self._metrics, _parse_metrics)[0]
+        metrics, _ = _records(self._metrics, _parse_metrics)
+        return metrics
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
         with self._metrics.open("a") as file:
@@ -120,9 +123,8 @@ class RunFolder:
         files.write(self._metrics, "".join(map(_metrics_line, history)))
 
     def write_episodes(self, kind: str, step: int, episodes: Iterable[dict[str, Any]]) -> None:
-        shown = (mapped(one, lambda _, value: scrubbed(value) if isinstance(value, str) else value) for one in episodes)
-        lines = "".join(json.dumps(episode, ensure_ascii=False) + "\n" for episode in shown)
-        files.write(self._episodes / f"{kind}_{step:06}.jsonl", lines)
+        """Write a step's trajectories. `kind` is train or eval."""
+        files.write(self._episodes / f"{kind}_{step:06}.jsonl", "".join(map(_episode_line, episodes)))
 
     def repair_logs(self) -> list[str]:
         """Take out the lines that cannot be read, and say so. The files as they were are set aside."""
@@ -144,8 +146,7 @@ class RunFolder:
         last = -1 if step is None else step
         history = self.metrics()
         later_lines = [line for line in history if line["step"] > last]
-        names = (re.fullmatch(r"(?:train|eval)_(\d+)\.jsonl", file.name) for file in self._episodes.iterdir())
-        later_files = [self._episodes / name[0] for name in names if name and int(name[1]) > last]
+        later_files = self._episode_files_after(last)
         if not later_lines and not later_files:
             return None
         aside = self._new_place_aside()
@@ -156,37 +157,48 @@ class RunFolder:
         return aside
 
     def set_aside(self, folder: Path) -> Path:
+        """Move a folder under superseded/, and return its new path."""
         return folder.rename(self._new_place_aside() / folder.name)
+
+    def _store_secrets(self, secrets: str) -> None:
+        files.write(self.path / SECRETS_FILE, secrets, private=True)
+        for copy in self.checkpoints.folder.glob(f"*/{CONFIG_FILE}"):
+            holds_them_in_full = copy.read_text(errors="replace").startswith("format_version = 1\n")
+            if holds_them_in_full:
+                copy.chmod(0o600)
+
+    def _episode_files_after(self, step: int) -> list[Path]:
+        later = []
+        for file in self._episodes.iterdir():
+            name = re.fullmatch(r"(?:train|eval)_(?P<step>\d+)\.jsonl", file.name)
+            if name and int(name["step"]) > step:
+                later.append(file)
+        return later
 
     def _new_place_aside(self) -> Path:
         aside = self.path / "superseded" / f"{time.time_ns()}"
         aside.mkdir(parents=True)
         return aside
 
-    @contextmanager
-    def _locked(self, mode: int) -> Iterator[None]:
-        with (self.path / ".lock").open("a+") as lock:
-            try:
-                fcntl.flock(lock, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"Another job is training in {self.path}. Stop it, or pass another --run.dir."
-                ) from None
-            except OSError as error:
-                raise UsageError(f"{self.path} cannot be locked ({error}). Mount its file system with flock.") from None
-            yield
-
 
 def differences(old: Config, new: Config, keys: Iterable[str]) -> list[str]:
     """A line for each of the keys that differs in more than a secret."""
-    before, after = redacted(old.model_dump()), redacted(new.model_dump())
-    values = {key: [side[key.split(".")[0]][key.split(".")[1]] for side in (before, after)] for key in keys}
-    return [f"{key}: {was!r} -> {now!r}" for key, (was, now) in values.items() if was != now]
+    before = redacted(old.model_dump())
+    after = redacted(new.model_dump())
+    lines = []
+    for key in keys:
+        section, name = key.split(".")
+        was, now = before[section][name], after[section][name]
+        if was != now:
+            lines.append(f"{key}: {was!r} -> {now!r}")
+    return lines
 
 
 def _records(file: Path, parse: Callable[[bytes], Record]) -> tuple[list[Record], int]:
     """The lines that can be read, and the number of the others."""
-    lines = [line for line in (file.read_bytes() if file.exists() else b"").splitlines() if line.strip()]
+    if not file.exists():
+        return [], 0
+    lines = [line for line in file.read_bytes().splitlines() if line.strip()]
     records = []
     for line in lines:
         with suppress(ValueError):
@@ -201,6 +213,11 @@ def _parse_metrics(line: bytes) -> dict[str, Any]:
     if not all(value is None or isinstance(value, int | float) for value in metrics.values()):
         raise ValueError("not a number")
     return metrics
+
+
+def _episode_line(episode: dict[str, Any]) -> str:
+    without_secrets = mapped(episode, lambda _, value: scrubbed(value) if isinstance(value, str) else value)
+    return json.dumps(without_secrets, ensure_ascii=False) + "\n"
 
 
 def _metrics_line(metrics: Mapping[str, float | None]) -> str:

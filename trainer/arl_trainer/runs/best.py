@@ -15,7 +15,7 @@ from arl_trainer.core.redaction import redacted
 from arl_trainer.runs.diagnosis import SIGMAS
 
 STAMP = "best.json"
-STANDARD_ERRORS = 2.0
+STANDARD_ERRORS = 2.0  # a smaller gap may be chance
 VALID_FALL = 0.75  # of the best policy's share of valid turns
 
 
@@ -35,7 +35,11 @@ class Validation(BaseModel):
 
     @classmethod
     def of(cls, metrics: Mapping[str, Any], config: Config) -> "Validation | None":
-        values = {name.removeprefix("validation/"): metrics[name] for name in metrics if name.startswith("validation/")}
+        """The result in one step's metrics, or None if that step was not validated."""
+        values = {}
+        for name, value in metrics.items():
+            if name.startswith("validation/"):
+                values[name.removeprefix("validation/")] = value
         if values.get("return") is None:
             return None
         values["episodes"] += values.pop("failed")
@@ -43,7 +47,7 @@ class Validation(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Validation | None":
-        """None if there is no stamp, or a damaged one."""
+        """The result stored with a policy, or None if its stamp is missing or damaged."""
         try:
             return cls.model_validate_json((folder / STAMP).read_text(encoding="utf-8-sig"))
         except (FileNotFoundError, UnicodeError, ValidationError):
@@ -54,32 +58,43 @@ class Validation(BaseModel):
         return f"{score} with {self.valid or 0:.0%} of turns valid"
 
     def beats(self, other: "Validation") -> bool:
+        """Success decides, and the return breaks a tie."""
         return (self.success or 0, self.mean_return) > (other.success or 0, other.mean_return)
 
     def is_far_below(self, best: "Validation") -> bool:
-        """By more than chance, or by much of its valid turns."""
+        """Whether it is below the best by more than chance, or has lost much of the best's share of valid turns."""
         gap, error = self._gap_to(best)
+        if gap > STANDARD_ERRORS * error:
+            return True
         lost_the_format = (self.valid or 0) < VALID_FALL * (best.valid or 0)
-        return gap > STANDARD_ERRORS * error or (lost_the_format and not self.beats(best))
+        return lost_the_format and not self.beats(best)
 
     def has_halved(self, best: "Validation") -> bool:
-        """So surely that it needs no second sign."""
+        """Whether it has lost half of the best's score, so surely that a collapse needs no second sign."""
         gap, error = self._gap_to(best)
-        return gap > max(SIGMAS * error, abs(best.mean_return if best.success is None else best.success) / 2)
+        best_score = best.mean_return if best.success is None else best.success
+        return gap > max(SIGMAS * error, abs(best_score) / 2)
 
     def _gap_to(self, best: "Validation") -> tuple[float, float]:
-        """In success, or else in return, and its standard error."""
+        """How far it is below the best, in success or else in return, and the standard error of that gap."""
         if best.success is None:
-            gap, variance = best.mean_return - self.mean_return, best.return_std**2 + self.return_std**2
+            gap = best.mean_return - self.mean_return
+            variance = best.return_std**2 + self.return_std**2
         else:
-            middle = (best.success + (self.success or 0)) / 2
-            gap, variance = best.success - (self.success or 0), 2 * middle * (1 - middle)
+            success = self.success or 0
+            gap = best.success - success
+            pooled = (best.success + success) / 2
+            variance = 2 * pooled * (1 - pooled)
         return gap, math.sqrt(variance / self.episodes)
 
 
 def _settings_digest(config: Config) -> str:
+    """A digest of the settings that a validation result depends on. It is stored, so its recipe must stay as it is."""
     tables = redacted(config.model_dump(mode="json"))
-    fixed = [key.split(".") for key in KEYS if not key.startswith(FREE_KEYS)]
-    values = [tables[section][name] for section, name in fixed if section in ("model", "env", "curriculum", "rollout")]
+    values = []
+    for key in KEYS:
+        section, name = key.split(".")
+        if section in ("model", "env", "curriculum", "rollout") and not key.startswith(FREE_KEYS):
+            values.append(tables[section][name])
     values += [config.eval.validation_episodes, config.eval.temperature, config.eval.validation_split]
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]

@@ -19,6 +19,8 @@ STAMP = "checkpoint.json"
 
 
 class Checkpoints:
+    """A folder of checkpoints, each named by its step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -30,7 +32,7 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def stamp(self, step: int) -> dict[str, Any] | None:
-        """None if it is missing or damaged."""
+        """The content of a checkpoint's checkpoint.json, or None if it is missing or damaged."""
         file = self.path(step) / STAMP
         try:
             stamp = dict(json.loads(file.read_bytes()))
@@ -38,11 +40,13 @@ class Checkpoints:
         except (OSError, ValueError, KeyError, TypeError):
             return None
         check_version(file, version)
-        has_its_tables = version == 1 or all(isinstance(stamp.get(key), dict) for key in ("sha256", "inputs"))
-        return stamp if has_its_tables and stamp.get("step") == step else None
+        if stamp.get("step") != step:
+            return None
+        has_its_tables = isinstance(stamp.get("sha256"), dict) and isinstance(stamp.get("inputs"), dict)
+        return stamp if has_its_tables or version == 1 else None  # format 1 had neither
 
     def newest(self) -> int | None:
-        """The last one whose stamp and settings can be read. Its weights are checked when they load."""
+        """The last step whose stamp and settings can be read. Its weights are checked when they load."""
         faults = {step: self._fault_in_settings(step) for step in self.steps()}
         readable = [step for step, fault in faults.items() if fault is None]
         if faults and not readable:
@@ -50,18 +54,22 @@ class Checkpoints:
         return max(readable, default=None)
 
     def recorded_inputs(self) -> dict[str, str]:
-        """The fingerprints in the newest one."""
+        """The fingerprints of the run's inputs, as the newest checkpoint recorded them."""
         step = self.newest()
-        return {} if step is None else dict((self.stamp(step) or {}).get("inputs", {}))
+        if step is None:
+            return {}
+        stamp = self.stamp(step) or {}
+        return dict(stamp.get("inputs", {}))
 
     def config(self, step: int) -> Config:
         return stored_config(self.path(step) / CONFIG_FILE)
 
     def fault(self, step: int, ranks: Ranks) -> str | None:
-        """What is wrong with it. Every rank calls this, and reads its share of the files."""
+        """What is wrong with a checkpoint, or None. Every rank calls this, and reads its share of the files."""
         if fault := self._fault_in_settings(step):
             return fault
-        recorded = (self.stamp(step) or {}).get("sha256", {})
+        stamp = self.stamp(step) or {}
+        recorded = stamp.get("sha256", {})
         names = sorted(recorded)
         for name, found in zip(names, _checksums(self.path(step), names, ranks), strict=True):
             if found != recorded[name]:
@@ -69,6 +77,7 @@ class Checkpoints:
         return fault_in_indexes(self.path(step))
 
     def none_is_whole(self, faults: dict[int, str]) -> UsageError:
+        """The error for a run whose every checkpoint is damaged."""
         lines = [f"{self.path(step)} cannot be read: {fault}." for step, fault in faults.items()]
         fix = "No earlier checkpoint can take its place. Restore it from a copy, or move it away to start again."
         return UsageError("\n".join([*lines, fix]))
@@ -77,11 +86,11 @@ class Checkpoints:
         """Stamp a staged checkpoint and give it its name. Every rank calls this."""
         staged = files.staging(self.path(step))
 
-        def listing() -> list[str]:
+        def add_config_and_list_files() -> list[str]:
             files.write(staged / CONFIG_FILE, to_toml(config))
             return sorted(str(file.relative_to(staged)) for file in staged.rglob("*") if file.is_file())
 
-        names = ranks.agreed(listing)
+        names = ranks.agreed(add_config_and_list_files)
         checksums = dict(zip(names, _checksums(staged, names, ranks), strict=True))
         if ranks.is_first:
             stamp = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums, "inputs": inputs}
@@ -89,16 +98,19 @@ class Checkpoints:
             files.commit(self.path(step))
 
     def prune(self, keep: int, spared: int | None) -> None:
+        """Delete all but the newest `keep`, and the one of step `spared`."""
         for step in set(self.steps()[:-keep]) - {spared}:
             files.remove(self.path(step))
 
     def drop(self, *, after: int) -> None:
+        """Delete the checkpoints after a step, the newest first."""
         for step in reversed(self.steps()):
             if step > after:
                 files.remove(self.path(step))
 
     def _fault_in_settings(self, step: int) -> str | None:
-        if (stamp := self.stamp(step)) is None:
+        stamp = self.stamp(step)
+        if stamp is None:
             return f"{STAMP} is missing or damaged"
         recorded = stamp.get("sha256", {}).get(CONFIG_FILE)
         if recorded and recorded != _checksum(self.path(step) / CONFIG_FILE):

@@ -9,15 +9,29 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 WINDOW = 5  # steps that make a level
-FALLS = {1: 0.5, 2: 0.5, 3: 0.6, WINDOW: 0.65, 2 * WINDOW: 0.65}  # the latest steps, and their share of the best level
+SHORT_WINDOW = 3
+LONGEST_WINDOW = 8 * WINDOW
+
+# A fall: by a number of latest steps, the share of the best level that their mean must drop below.
+FALLS = {1: 0.5, 2: 0.5, 3: 0.6, WINDOW: 0.65, 2 * WINDOW: 0.65}
 FORMAT_FALLS = {WINDOW: 0.75, 2 * WINDOW: 0.75}
 FORMAT_DIPS = {1: 0.75, 2: 0.75, 3: 0.75}  # these count only once success has fallen
-SIGMAS, ALIKE = 3.75, 0.8
-SPIKE = 8.0  # times the usual high gradient norm
-DRIFT, LEAST_GAP, MOST_GAP = 5.0, 2e-3, 0.25
-NARROWED = 0.25  # of the best level of entropy and of spread
-STUCK, MASTERED = 0.5, 0.9
+SIGMAS = 3.75  # standard errors by which a fall must exceed the noise
+ALIKE = 0.8  # a rate's noise, as a share of what it would be if each task's episodes all ended alike
+LEAST_VARIANCE = 0.05  # of one task's success, or a rate near 0 or 1 would seem to have no noise
+JITTER_STEPS = 30  # over which a run's own noise is measured
+HEALTHY = 0.9  # of the best level of success and of valid turns
 
+SPIKE = 8.0  # times the usual high gradient norm
+DRIFT = 5.0  # times the first steps' logprob_gap, within the next two bounds
+LEAST_GAP = 2e-3
+MOST_GAP = 0.25
+NARROWED = 0.25  # of the best level of entropy and of spread
+STUCK = 0.5  # success below this is too low to explain a loss of variety
+MASTERED = 0.9
+MANY_LOW_RATIOS = 0.2  # the share of low_ratio_negative turns that is worth a mention
+
+# For each kind of diagnosis, its cause and what helps.
 CAUSES = {
     "engine_drift": (
         "The engine no longer samples from the policy that the learner trains.",
@@ -53,7 +67,7 @@ CAUSES = {
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
-    kind: str
+    kind: str  # a key of CAUSES
     evidence: str
 
 
@@ -62,110 +76,167 @@ class History:
 
     def __init__(self, metrics: Sequence[Mapping[str, Any]], group_size: int) -> None:
         self._group_size = group_size
-        self._lines = [line for line in metrics if line["step"] and line.get("stage") == metrics[-1].get("stage")]
+        self._lines = [line for line in metrics if line["step"] > 0 and line.get("stage") == metrics[-1].get("stage")]
 
     def diagnose(self) -> Diagnosis | None:
+        """What is wrong at the latest step, or that the task is mastered, or None."""
         if not self._lines:
             return None
-        fall = self._fall("train/success", FALLS)
-        signs = {
+        success_fall = self._fall("train/success", FALLS)
+        after_a_fall = success_fall is not None
+        format_falls = (FORMAT_DIPS | FORMAT_FALLS) if after_a_fall else FORMAT_FALLS
+        signs = {  # the first that shows is taken for the cause
             "engine_drift": self._drift(),
-            "gradient_blowup": self._blowup(after_a_fall=bool(fall)),
-            "format_decay": self._fall("train/valid", FORMAT_DIPS | FORMAT_FALLS if fall else FORMAT_FALLS),
-            "echo_trap": self._echo(after_a_fall=bool(fall)),
+            "gradient_blowup": self._blowup(after_a_fall=after_a_fall),
+            "format_decay": self._fall("train/valid", format_falls),
+            "echo_trap": self._echo(after_a_fall=after_a_fall),
+            "success_drop": success_fall,
         }
-        evidence = [text for text in (*signs.values(), fall) if text]
-        if not evidence:
+        shown = {kind: text for kind, text in signs.items() if text is not None}
+        if not shown:
             return self._mastery()
-        share = self._signal("low_ratio_negative")[-WINDOW:].max()
-        evidence += [f"up to {share:.0%} of turns were bad ones that the policy had already left"] * bool(share > 0.2)
-        kind = next((kind for kind, text in signs.items() if text), "success_drop")
-        return Diagnosis(kind, _sentence(evidence))
+        evidence = list(shown.values())
+        low_ratio_share = self._signal("low_ratio_negative")[-WINDOW:].max()
+        if low_ratio_share > MANY_LOW_RATIOS:
+            evidence.append(f"up to {low_ratio_share:.0%} of turns were bad ones that the policy had already left")
+        return Diagnosis(next(iter(shown)), _sentence(evidence))
 
     @cached_property
     def healthy_step(self) -> int:
         """The last step whose weights showed no sign of trouble. A step's metrics show the weights before it."""
         if not self._lines:
             return 0
-        success, valid, spread = map(self._signal, ("train/success", "train/valid", "return_std"))
-        calm = (success >= 0.9 * _best(success)) & (valid >= 0.9 * _best(valid))
-        calm &= (spread >= 2 * NARROWED * _best(spread)) | (success >= STUCK)
-        calm &= (self._signal("logprob_gap") <= self._gap_limit) & (self._signal("skipped_updates") == 0)
-        if usual := self._usual_norm(WINDOW) or self._usual_norm(1):  # the trouble itself must not set the level
-            calm &= self._signal("grad_norm") <= SPIKE / 2 * usual
-        if (diagnosis := self.diagnose()) and diagnosis.kind != "mastered":  # an early fall lowers the levels too
+        calm = self._calm_steps()
+        diagnosis = self.diagnose()
+        if diagnosis is not None and diagnosis.kind != "mastered":  # an early fall lowers the levels too
             calm[-1] = False
-        return int(self._lines[np.flatnonzero(calm)[-1] if calm.any() else 0]["step"]) - 1
+        last_calm = np.flatnonzero(calm)[-1] if calm.any() else 0
+        return int(self._lines[last_calm]["step"]) - 1
+
+    def _calm_steps(self) -> np.ndarray:
+        """For each step, whether every signal was near its usual level."""
+        success = self._signal("train/success")
+        valid = self._signal("train/valid")
+        spread = self._signal("return_std")
+        calm = success >= HEALTHY * _best(success)
+        calm &= valid >= HEALTHY * _best(valid)
+        calm &= (spread >= 2 * NARROWED * _best(spread)) | (success >= STUCK)
+        calm &= self._signal("logprob_gap") <= self._gap_limit
+        calm &= self._signal("skipped_updates") == 0
+        usual_norm = self._usual_norm(WINDOW) or self._usual_norm(1)  # the trouble itself must not set the level
+        if usual_norm:
+            calm &= self._signal("grad_norm") <= SPIKE / 2 * usual_norm
+        return calm
 
     def _fall(self, name: str, shares: Mapping[int, float]) -> str | None:
         """A drop below a share of the best level, by more than this run's own noise. A deep one shows in one step."""
         values = self._signal(name)
         for count, share in shares.items():
-            before, now = values[:-count], values[-count:].mean()
-            if not len(before):
+            before = values[:-count]
+            if len(before) == 0:
                 break
-            # A task's episodes tend to end alike, so it is the tasks that bound how steady a rate can be.
-            level, tasks = _best(before), self._signal("train/episodes")[-count:].mean() / self._group_size
-            jitter = np.median(np.abs(np.diff(before[-30:]))) if len(before) > 2 else 0
-            noise = max(jitter, ALIKE * np.sqrt(max(level * (1 - level), 0.05) / tasks))
-            if now < share * level and level - now > SIGMAS * noise * np.sqrt(1 / count + 1 / min(WINDOW, len(before))):
+            level = _best(before)
+            now = values[-count:].mean()
+            noise = self._noise(before, level, count)
+            margin = SIGMAS * noise * np.sqrt(1 / count + 1 / min(WINDOW, len(before)))
+            if now < share * level and level - now > margin:
                 return f"{name} fell from {level:.0%} to {now:.0%}"
         return None
 
+    def _noise(self, before: np.ndarray, level: float, latest: int) -> float:
+        """How far one step's rate moves by chance: as it did before, or as sampling its tasks would make it."""
+        jitter = np.median(np.abs(np.diff(before[-JITTER_STEPS:]))) if len(before) > 2 else 0
+        # A task's episodes tend to end alike, so it is the tasks that bound how steady a rate can be.
+        tasks = self._signal("train/episodes")[-latest:].mean() / self._group_size
+        variance = max(level * (1 - level), LEAST_VARIANCE)
+        return float(max(jitter, ALIKE * np.sqrt(variance / tasks)))
+
     def _blowup(self, *, after_a_fall: bool) -> str | None:
-        """A lone spike is common in healthy runs. It counts only once success has fallen."""
-        if (skipped := self._signal("skipped_updates")[-3:]).astype(bool).sum() >= (1 if after_a_fall else 2):
+        """Gradients that are too large. A lone spike is common, so it counts only once success has fallen."""
+        skipped = self._signal("skipped_updates")[-SHORT_WINDOW:]
+        too_many_steps = 1 if after_a_fall else 2
+        if np.count_nonzero(skipped) >= too_many_steps:
             return f"{skipped.sum():.0f} update(s) in the last three steps had a gradient that was not finite"
-        norms, recent = self._signal("grad_norm"), WINDOW if after_a_fall else 3
-        usual = self._usual_norm(recent)
-        now = norms[-recent:].max() if after_a_fall else np.median(norms[-recent:])
-        limit = SPIKE / 2 if after_a_fall else SPIKE
-        return f"grad_norm rose from {usual:.3g} to {now:.3g}" if usual > 0 and now > limit * usual else None
+        norms = self._signal("grad_norm")
+        if after_a_fall:
+            usual = self._usual_norm(WINDOW)
+            now = norms[-WINDOW:].max()
+            limit = SPIKE / 2 * usual
+        else:
+            usual = self._usual_norm(SHORT_WINDOW)
+            now = np.median(norms[-SHORT_WINDOW:])
+            limit = SPIKE * usual
+        if usual > 0 and now > limit:
+            return f"grad_norm rose from {usual:.3g} to {now:.3g}"
+        return None
 
     def _usual_norm(self, latest: int) -> float:
-        """Before the latest steps, and among those with a reward to learn from. It is 0 until there are a few."""
-        norms, success = self._signal("grad_norm")[:-latest], self._signal("train/success")[:-latest]
-        taught = norms[(self._signal("mixed_groups")[:-latest] > 0) | ((success > 0) & (success < 1))]
-        return float(np.quantile(taught, 0.75)) if len(taught) >= WINDOW else 0.0
+        """A high gradient norm among the steps before the latest that had a reward to learn from. 0 if too few had."""
+        success = self._signal("train/success")[:-latest]
+        has_mixed_groups = self._signal("mixed_groups")[:-latest] > 0
+        has_wins_and_losses = (success > 0) & (success < 1)
+        norms = self._signal("grad_norm")[:-latest][has_mixed_groups | has_wins_and_losses]
+        if len(norms) < WINDOW:
+            return 0.0
+        return float(np.quantile(norms, 0.75))
 
     def _drift(self) -> str | None:
+        """A gap between the engine's and the learner's log-probs that is huge now, or has been high for two steps."""
         gaps = self._signal("logprob_gap")
-        if gaps[-1] > MOST_GAP or (len(gaps) > 1 and gaps[-2:].min() > self._gap_limit):
+        stays_high = len(gaps) > 1 and gaps[-2:].min() > self._gap_limit
+        if gaps[-1] > MOST_GAP or stays_high:
             return f"logprob_gap is {gaps[-1]:.2g}, and was {np.median(gaps[:WINDOW]):.2g} at first"
         return None
 
     @cached_property
     def _gap_limit(self) -> float:
-        return float(np.clip(DRIFT * np.median(self._signal("logprob_gap")[:WINDOW]), LEAST_GAP, MOST_GAP))
+        at_first = np.median(self._signal("logprob_gap")[:WINDOW])
+        return float(np.clip(DRIFT * at_first, LEAST_GAP, MOST_GAP))
 
     def _echo(self, *, after_a_fall: bool) -> str | None:
+        """Entropy and the spread of returns have both narrowed, and not because the policy wins."""
         if len(self._lines) < WINDOW:
             return None
-        share, count = (2 * NARROWED, 1) if after_a_fall else (NARROWED, WINDOW)
-        levels = {name: (_best(self._signal(name)), self._signal(name)[-count:].mean()) for name in _VARIETY}
-        narrowed = all(now < share * best for best, now in levels.values())
-        if not narrowed or not (after_a_fall or self._signal("train/success")[-count:].mean() < STUCK):
-            return None
-        return ", and ".join(f"{name} fell from {best:.2g} to {now:.2g}" for name, (best, now) in levels.items())
+        if after_a_fall:
+            share = 2 * NARROWED
+            count = 1
+        else:
+            share = NARROWED
+            count = WINDOW
+            if self._signal("train/success")[-count:].mean() >= STUCK:
+                return None
+        falls = []
+        for name in ("entropy", "return_std"):
+            values = self._signal(name)
+            best = _best(values)
+            now = values[-count:].mean()
+            if now >= share * best:
+                return None
+            falls.append(f"{name} fell from {best:.2g} to {now:.2g}")
+        return ", and ".join(falls)
 
     def _mastery(self) -> Diagnosis | None:
-        success, spread = self._signal("train/success")[-WINDOW:], self._signal("return_std")
-        if len(success) < WINDOW or success.mean() < MASTERED or spread[-WINDOW:].mean() > 2 * NARROWED * _best(spread):
+        """Nearly all episodes win, so their returns hardly differ any more."""
+        if len(self._lines) < WINDOW:
             return None
-        evidence = f"train/success is {success.mean():.0%} over {WINDOW} steps"
-        return Diagnosis("mastered", _sentence([evidence, f"return_std is {spread[-WINDOW:].mean():.2g}"]))
+        success = self._signal("train/success")[-WINDOW:].mean()
+        spreads = self._signal("return_std")
+        spread = spreads[-WINDOW:].mean()
+        if success < MASTERED or spread > 2 * NARROWED * _best(spreads):
+            return None
+        evidence = [f"train/success is {success:.0%} over {WINDOW} steps", f"return_std is {spread:.2g}"]
+        return Diagnosis("mastered", _sentence(evidence))
 
     def _signal(self, name: str) -> np.ndarray:
-        """A value that was not finite counts as 0. skipped_updates reports those steps."""
-        return np.nan_to_num(np.array([line.get(name) for line in self._lines], dtype=float), posinf=0)
-
-
-_VARIETY = ("entropy", "return_std")
+        """A metric at each step. A value that was not finite counts as 0, and skipped_updates reports those steps."""
+        values = np.array([line.get(name) for line in self._lines], dtype=float)
+        return np.nan_to_num(values, posinf=0)
 
 
 def _best(values: np.ndarray) -> float:
     """The highest mean of consecutive steps. A long run takes more of them, or its luckiest few would set the level."""
-    width = min(max(WINDOW, len(values) // 8), 8 * WINDOW, len(values))
+    width = max(WINDOW, len(values) // 8)
+    width = min(width, LONGEST_WINDOW, len(values))
     return float(sliding_window_view(values, width).mean(1).max())
 
 

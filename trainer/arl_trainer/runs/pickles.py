@@ -13,8 +13,14 @@ _DCP = "torch.distributed.checkpoint"
 # All that torch's and Megatron's indexes of tensors are made of.
 _ALLOWED = {
     f"{_DCP}.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorStorageMetadata",
     },
     f"{_DCP}.planner": {"SavePlan", "WriteItem", "WriteItemType", "TensorWriteData", "BytesIOWriteData"},
     f"{_DCP}.filesystem": {"_StorageInfo"},
@@ -24,7 +30,8 @@ _ALLOWED = {
     "pathlib._local": {"PosixPath"},
     "collections": {"OrderedDict"},
 }
-_FORCE, _OPT_OUT = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+_FORCE = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+_OPT_OUT = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
 
 class _DataOnly(pickle.Unpickler):
@@ -35,7 +42,7 @@ class _DataOnly(pickle.Unpickler):
 
 
 def fault_in_indexes(checkpoint: Path) -> str | None:
-    """Call it before any library reads the checkpoint."""
+    """What is wrong with the pickled indexes, or None. Call it before any library reads the checkpoint."""
     for index in sorted([*checkpoint.glob(".metadata"), *checkpoint.glob("*/.metadata")]):  # links included
         try:
             with index.open("rb") as file:

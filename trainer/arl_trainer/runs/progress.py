@@ -23,9 +23,12 @@ _SHOWN = {
     "time/step": "{:.1f} s",
 }
 _BARS = "▁▂▃▄▅▆▇█"
+_CURVE_STEPS = 64
 
 
 class Log:
+    """Prints a plain line for each step, as suits a log file."""
+
     def say(self, line: str) -> None:
         with stopping_if_closed(sys.stdout):
             print(printable(line), flush=True)
@@ -49,8 +52,15 @@ class LiveView(Log):
     """Evaluations scroll by above a bar, the latest step and a curve of training success."""
 
     def __init__(self, live: Live) -> None:
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-        self._live, self._bar = live, Progress(TextColumn("{task.description:8}"), *columns, speed_estimate_period=600)
+        self._live = live
+        self._bar = Progress(
+            TextColumn("{task.description:8}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            speed_estimate_period=600,
+        )
         self._task = self._bar.add_task("start", total=None)
         self._successes: list[float] = []
         self._show("")
@@ -67,7 +77,7 @@ class LiveView(Log):
         self._show(f"loss {loss:.3f}")
 
     def stepped(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        if not self._successes:  # the bar starts again after cloning, or where a resumed run is
+        if not self._successes:  # the bar starts again after SFT, or where a resumed run is
             self._bar.reset(self._task, completed=step, total=steps)
         self._bar.update(self._task, completed=step)
         if "train/success" in metrics:
@@ -75,17 +85,22 @@ class LiveView(Log):
         line = summary(step, steps, metrics)
         if "eval/return" in metrics:
             self.say(line)
-        self._show("" if "eval/return" in metrics else line)
+            self._show("")
+        else:
+            self._show(line)
 
     def _show(self, line: str) -> None:
-        curve = "".join(_BARS[round(share * (len(_BARS) - 1))] for share in self._successes[-64:])
-        self._live.update(Group(self._bar, Text(curve and f"success  {curve}"), Text(line)))
+        curve = "".join(_BARS[round(share * (len(_BARS) - 1))] for share in self._successes[-_CURVE_STEPS:])
+        if curve:
+            curve = f"success  {curve}"
+        self._live.update(Group(self._bar, Text(curve), Text(line)))
 
 
 def summary(step: int, steps: int, metrics: dict[str, float]) -> str:
+    """One step's main metrics on a line."""
     # The return stands in where there is no success.
     hidden = {key.replace("success", "return") for key in metrics if key.endswith("/success")}
-    parts = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics.keys() - hidden]
+    parts = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics and key not in hidden]
     if skipped := metrics.get("skipped_updates"):
         parts.append(f"skipped {skipped} update(s) whose gradient was not finite")
     return "  ".join([f"step {step}/{steps}", *parts])
@@ -93,6 +108,7 @@ def summary(step: int, steps: int, metrics: dict[str, float]) -> str:
 
 @contextmanager
 def progress_view() -> Iterator[Log]:
+    """A live view if the output is a terminal, and otherwise a plain log."""
     console = Console()
     if not console.file.isatty() or console.is_dumb_terminal:
         yield Log()

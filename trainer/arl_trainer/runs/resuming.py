@@ -30,6 +30,7 @@ def load_newest(
 
 
 def changes_since(checkpoints: Checkpoints, step: int, config: Config, inputs: Mapping[str, str]) -> Iterator[str]:
+    """A sentence for each input or setting that differs from those of a checkpoint."""
     stamp = checkpoints.stamp(step) or {}
     if "inputs" not in stamp:
         yield (
@@ -39,18 +40,19 @@ def changes_since(checkpoints: Checkpoints, step: int, config: Config, inputs: M
     for name, before in stamp.get("inputs", {}).items():
         if inputs.get(name, before) != before:
             yield f"Since step {step}, {name} has changed, so the steps before and after may not compare."
-    for line in differences(
-        checkpoints.config(step), config, [key for key in KEYS if not key.startswith(NEUTRAL_KEYS)]
-    ):
+    keys_that_matter = [key for key in KEYS if not key.startswith(NEUTRAL_KEYS)]
+    for line in differences(checkpoints.config(step), config, keys_that_matter):
         yield f"Since step {step}, a setting has changed. {line}"
 
 
 def last_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1]
+    """The end of an error's message, which names the cause where a library puts a traceback before it."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[-1]
 
 
 def _fault_in_loading(checkpoints: Checkpoints, step: int, load: Callable[[Path], None], ranks: Ranks) -> str | None:
-    """Without checksums, an error is the only sign of damage. With them, it has another cause."""
+    """Load a checkpoint, and return the first fault that any rank met, or None."""
     fault = None
     try:
         with data_only():
@@ -59,6 +61,9 @@ def _fault_in_loading(checkpoints: Checkpoints, step: int, load: Callable[[Path]
         raise
     except (CheckpointException, Exception) as error:
         fault = last_line(error)
-        if "sha256" in (checkpoints.stamp(step) or {}):
+        # Without checksums, an error is the only sign of damage. With them, it has another cause.
+        has_checksums = "sha256" in (checkpoints.stamp(step) or {})
+        if has_checksums:
             raise UsageError(f"{checkpoints.path(step)} is whole, but cannot be loaded: {fault}") from error
-    return next(filter(None, ranks.gather(fault)), None)
+    faults = [found for found in ranks.gather(fault) if found]
+    return faults[0] if faults else None

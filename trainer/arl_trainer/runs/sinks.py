@@ -21,6 +21,7 @@ CLOSE_SECONDS = 60.0  # what the end of a run waits for all sinks together
 
 
 def check_sinks(names: Iterable[str]) -> None:
+    """Refuse a sink that does not exist, or whose package is not installed."""
     for name in names:
         if name not in trackers.TRACKERS:
             raise UsageError(f"run.sinks holds {name!r}, which does not exist. {suggest(name, trackers.TRACKERS)}")
@@ -39,14 +40,14 @@ def open_sinks(
     news: SimpleQueue[str] = SimpleQueue()
     sinks = [_Sink(name, folder, config, news) for name in dict.fromkeys(names)]
 
-    def tell() -> None:
+    def pass_on_news() -> None:
         while not news.empty():
             say(news.get())
 
     def record(metrics: Mapping[str, float]) -> None:
         for sink in sinks:
             sink.send({"metrics": dict(metrics)})
-        tell()
+        pass_on_news()
 
     finished = False
     try:
@@ -58,16 +59,20 @@ def open_sinks(
         deadline = time.monotonic() + CLOSE_SECONDS
         for sink in sinks:
             sink.wait(deadline)
-        tell()
+        pass_on_news()
 
 
 class _Sink:
+    """A tracker's process, and the thread that feeds it."""
+
     def __init__(self, name: str, folder: Path, config: dict[str, Any], news: SimpleQueue[str]) -> None:
-        self._name, self._folder, self._news = name, folder / name, news
+        self._name = name
+        self._folder = folder / name
+        self._news = news  # for the user
         self._messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._messages.put({"config": config})
         self._process: subprocess.Popen[bytes] | None = None
-        self._unsaid = threading.Lock()  # whoever takes it reports the failure
+        self._first_failure = threading.Lock()  # whoever takes it reports the failure
         self._thread = threading.Thread(target=self._run, name=f"sink-{name}", daemon=True)
         self._thread.start()
 
@@ -86,13 +91,14 @@ class _Sink:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "sink.log").open("ab") as log:
                 # Its own session spares it a Ctrl-C, so it still flushes. It ends when its input does.
-                self._process = process = subprocess.Popen(
+                process = subprocess.Popen(
                     [sys.executable, "-P", trackers.__file__, self._name, str(self._folder.resolve())],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     start_new_session=True,
                 )
+                self._process = process
         except OSError as error:
             self._give_up(str(error))
             return
@@ -103,18 +109,10 @@ class _Sink:
                 self._give_up(str(error))
 
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdin is not None
-        assert process.stdout is not None
+        """Pass on each message, up to the one that says that the run has ended."""
         while True:
             message = self._messages.get()
-            with suppress(BrokenPipeError):  # the missing answer says it better
-                process.stdin.write(json.dumps(message, default=str).encode() + b"\n")
-                process.stdin.flush()
-            poll = select.poll()
-            poll.register(process.stdout, select.POLLIN)
-            if not poll.poll(1000 * ANSWER_SECONDS):
-                raise TimeoutError(f"it did not answer within {ANSWER_SECONDS:g} s")
-            answer = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
+            answer = _ask(process, message)
             if "error" in answer:
                 raise RuntimeError(answer["error"])
             if "say" in answer:
@@ -123,10 +121,26 @@ class _Sink:
                 return
 
     def _give_up(self, cause: str) -> None:
-        if self._unsaid.acquire(blocking=False):
+        """Turn the sink off, and tell the user once."""
+        if self._first_failure.acquire(blocking=False):
             self._news.put(
                 f"The {self._name} sink is off: {cause.rstrip('.')}. Training does not need it, and metrics.jsonl has "
                 f"every step. Its log is {self._folder / 'sink.log'}"
             )
         if self._process is not None:
             self._process.kill()
+
+
+def _ask(process: subprocess.Popen[bytes], message: dict[str, Any]) -> dict[str, str]:
+    """Send a line of JSON to a tracker's process, and wait for its answer."""
+    assert process.stdin is not None
+    assert process.stdout is not None
+    with suppress(BrokenPipeError):  # the missing answer says it better
+        process.stdin.write(json.dumps(message, default=str).encode() + b"\n")
+        process.stdin.flush()
+    poll = select.poll()
+    poll.register(process.stdout, select.POLLIN)
+    if not poll.poll(1000 * ANSWER_SECONDS):
+        raise TimeoutError(f"it did not answer within {ANSWER_SECONDS:g} s")
+    line = process.stdout.readline()
+    return json.loads(line) if line else {"error": "its process ended"}

@@ -19,9 +19,11 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self.place = str(folder)
-        self._event, self._restart = Event, SessionLog(status=SessionLog.START)
+        self._event = Event
+        self._restart = SessionLog(status=SessionLog.START)
         self._config = text_pb("config", textwrap.indent(json.dumps(config, indent=2), " " * 4))  # a code block
-        self._writer, self._last = EventFileWriter(str(folder)), float("inf")
+        self._writer = EventFileWriter(str(folder))
+        self._last = float("inf")  # so that the first step counts as a restart
 
     def log(self, metrics: dict[str, Any]) -> None:
         step = int(metrics.pop("step"))
@@ -45,8 +47,10 @@ class WeightsAndBiases:
         import wandb
 
         stored = folder / "run_id"
-        if not (run_id := stored.exists() and stored.read_text().strip()):
-            stored.write_text(run_id := uuid.uuid4().hex)
+        run_id = stored.read_text().strip() if stored.exists() else ""
+        if not run_id:
+            run_id = uuid.uuid4().hex
+            stored.write_text(run_id)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "arl-trainer"),
             name=os.environ.get("WANDB_NAME", folder.parent.name),
@@ -72,8 +76,10 @@ TRACKERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {"tensorboard": Tens
 
 
 def serve(name: str, folder: Path) -> None:
+    """Start the tracker, log each step's metrics as they arrive, and close it."""
     # The libraries must neither print into the answers nor take a message for a typed password.
-    messages, answers = os.fdopen(os.dup(0)), os.dup(1)
+    messages = os.fdopen(os.dup(0))
+    answers = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
@@ -82,9 +88,13 @@ def serve(name: str, folder: Path) -> None:
             os.write(answers, json.dumps(content).encode() + b"\n")
 
     try:
-        tracker = TRACKERS[name](folder, json.loads(messages.readline())["config"])
+        config = json.loads(messages.readline())["config"]
+        tracker = TRACKERS[name](folder, config)
         answer(say=f"The {name} sink writes to {tracker.place}")
-        while "metrics" in (message := json.loads(messages.readline() or "{}")):  # empty if training was killed
+        while True:
+            message = json.loads(messages.readline() or "{}")  # empty if training was killed
+            if "metrics" not in message:
+                break
             tracker.log(message["metrics"])
             answer()
         tracker.close(message.get("finished", False))

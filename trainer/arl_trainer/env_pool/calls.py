@@ -1,4 +1,4 @@
-"""What the trainer asks of an environment, and what it hears back."""
+"""What the trainer asks of an environment, and what it hears back. A call's `key` names its episode."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,7 +17,8 @@ class EnvSpec:
     options: dict[str, Any] = field(default_factory=dict)
 
     def __hash__(self) -> int:
-        return hash((self.name, self.data, self.split, json.dumps(self.options, sort_keys=True, default=str)))
+        options = json.dumps(self.options, sort_keys=True, default=str)
+        return hash((self.name, self.data, self.split, options))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +31,8 @@ class Make:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reset:
+    """Start the episode on a task. With `ask_expert`, the answer holds the expert's next action."""
+
     key: int
     task: int
     rollout_seed: int
@@ -38,6 +41,8 @@ class Reset:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
+    """Take one action."""
+
     key: int
     action: str
     ask_expert: bool
@@ -45,6 +50,8 @@ class Step:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Release:
+    """End the episode, and keep its instance for another."""
+
     key: int
 
 
@@ -84,6 +91,8 @@ class Observation:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """The answer to any call that raised, timed out, or lost its process."""
+
     message: str
     is_outage: bool = False  # something that the environment calls is down
     in_step: bool = False  # it followed an action

@@ -25,25 +25,33 @@ from arl_trainer.env_pool.calls import (
 from arl_trainer.env_pool.outages import is_outage
 from arl_trainer.env_pool.schemas import checked_tools
 
+MOST_TASKS = 2**62
+FIRST_FRAMES = 2  # of a traceback, which a deep library call would push out
+LAST_FRAMES = 4
 _OWN_FILES = ("arl_trainer/env_pool/", "arl_envs/registry.py", "arl_envs/splits.py", "gymnasium/core.py", "<frozen ")
 
 
 class Host:
+    """Keeps idle instances for later episodes, since making one can be slow."""
+
     def __init__(self) -> None:
         self._idle: dict[EnvSpec, list[Any]] = defaultdict(list)
         self._busy: dict[int, tuple[EnvSpec, Any]] = {}
 
     def answer(self, call: Call) -> Any:
+        """Never raises: an environment's error comes back as a Failure."""
         try:
             return self._answer(call)
         except Exception as error:
             if call.key in self._busy:  # an instance that failed is not trusted with another episode
+                _, env = self._busy.pop(call.key)
                 with suppress(Exception):
-                    self._busy.pop(call.key)[1].close()
+                    env.close()
             return Failure(_text(describe(error)), is_outage=is_outage(error))
 
     def close(self) -> None:
-        instances = [env for idle in self._idle.values() for env in idle] + [env for _, env in self._busy.values()]
+        instances = [env for idle in self._idle.values() for env in idle]
+        instances += [env for _, env in self._busy.values()]
         self._idle.clear()
         self._busy.clear()
         for env in instances:
@@ -51,46 +59,67 @@ class Host:
 
     def _answer(self, call: Call) -> Traits | Observation | None:
         match call:
-            case Make(key=key, spec=spec):
-                idle = self._idle[spec]
-                env = idle.pop() if idle else arl_envs.make(spec.name, spec.data, spec.split, **spec.options)
-                self._busy[key] = spec, env
-                return Traits(
-                    num_tasks=min(int(getattr(env, "num_tasks", None) or UNLIMITED), 2**62),
-                    has_expert=hasattr(env, "expert"),
-                    stop_pattern=getattr(env, "stop_pattern", None),
-                    tools=checked_tools(getattr(env, "tools", None)),
-                )
+            case Make():
+                return self._make(call)
             case Reset():
-                env = self._busy[call.key][1]
-                result = env.reset(seed=call.task, options={"rollout_seed": call.rollout_seed})
-                text, info = _unpack("reset", result, "observation", "info")
-                return _observation(env, text, 0.0, False, False, info, ask_expert=call.ask_expert)
+                return self._reset(call)
             case Step():
-                env, names = self._busy[call.key][1], ("observation", "reward", "terminated", "truncated", "info")
-                return _observation(env, *_unpack("step", env.step(call.action), *names), ask_expert=call.ask_expert)
+                return self._step(call)
             case Release():
-                if call.key in self._busy:
-                    spec, env = self._busy.pop(call.key)
-                    self._idle[spec].append(env)
+                self._release(call)
                 return None
+
+    def _make(self, call: Make) -> Traits:
+        spec = call.spec
+        idle = self._idle[spec]
+        env = idle.pop() if idle else arl_envs.make(spec.name, spec.data, spec.split, **spec.options)
+        self._busy[call.key] = spec, env
+        num_tasks = int(getattr(env, "num_tasks", None) or UNLIMITED)
+        return Traits(
+            num_tasks=min(num_tasks, MOST_TASKS),
+            has_expert=hasattr(env, "expert"),
+            stop_pattern=getattr(env, "stop_pattern", None),
+            tools=checked_tools(getattr(env, "tools", None)),
+        )
+
+    def _reset(self, call: Reset) -> Observation:
+        _, env = self._busy[call.key]
+        result = env.reset(seed=call.task, options={"rollout_seed": call.rollout_seed})
+        text, info = _unpack("reset", result, "observation", "info")
+        return _observation(env, text, info, ask_expert=call.ask_expert)
+
+    def _step(self, call: Step) -> Observation:
+        _, env = self._busy[call.key]
+        result = env.step(call.action)
+        names = ("observation", "reward", "terminated", "truncated", "info")
+        text, reward, terminated, truncated, info = _unpack("step", result, *names)
+        return _observation(
+            env, text, info, reward=reward, terminated=terminated, truncated=truncated, ask_expert=call.ask_expert
+        )
+
+    def _release(self, call: Release) -> None:
+        if call.key in self._busy:
+            spec, env = self._busy.pop(call.key)
+            self._idle[spec].append(env)
 
 
 def describe(error: Exception) -> str:
     """The error with the environment's own lines, and none of ours."""
     if isinstance(error, SetupError):
         return str(error)
-    lines = their_lines(traceback.extract_tb(error.__traceback__))
+    lines = environment_lines(traceback.extract_tb(error.__traceback__))
     return "".join([*traceback.format_exception_only(error), lines]).rstrip()
 
 
-def their_lines(frames: Iterable[traceback.FrameSummary]) -> str:
-    """The environment's first frames, which a deep library call would push out, and the last few."""
+def environment_lines(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The first and the last frames of a traceback that are the environment's own, formatted."""
     theirs = [frame for frame in frames if not any(part in frame.filename for part in _OWN_FILES)]
-    return "".join(traceback.format_list(theirs[:2] + theirs[2:][-4:]))
+    first, rest = theirs[:FIRST_FRAMES], theirs[FIRST_FRAMES:]
+    return "".join(traceback.format_list(first + rest[-LAST_FRAMES:]))
 
 
 def _unpack(method: str, result: Any, *names: str) -> tuple[Any, ...]:
+    """What reset or step returned, if it has Gymnasium's form."""
     if not isinstance(result, tuple) or len(result) != len(names):
         got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
         raise SetupError(f"{method}() returned {got}, but must return ({', '.join(names)}).")
@@ -103,11 +132,20 @@ def _unpack(method: str, result: Any, *names: str) -> tuple[Any, ...]:
     return result
 
 
-def _observation(env: Any, *result: Any, ask_expert: bool) -> Observation:
-    text, reward, terminated, truncated, info = result
+def _observation(
+    env: Any,
+    text: str,
+    info: dict[str, Any],
+    *,
+    reward: Any = 0.0,
+    terminated: Any = False,
+    truncated: Any = False,
+    ask_expert: bool,
+) -> Observation:
     if isinstance(info.get("actions"), str):
         raise SetupError("info['actions'] is one string. Give a list of strings.")
-    task = info.get("task", "" if getattr(env, "self_contained", False) else None)
+    default_task = "" if getattr(env, "self_contained", False) else None
+    task = info.get("task", default_task)
     return Observation(
         text=_text(text),
         reward=_finite("The reward", reward),
@@ -128,7 +166,8 @@ def _observation(env: Any, *result: Any, ask_expert: bool) -> Observation:
 
 
 def _finite(what: str, value: Any) -> float:
-    if not (isinstance(value, numbers.Real) or hasattr(value, "__float__")) or not math.isfinite(value):
+    is_a_number = isinstance(value, numbers.Real) or hasattr(value, "__float__")
+    if not is_a_number or not math.isfinite(value):
         raise SetupError(f"{what} is {value!r}, but must be a finite number.")
     return float(value)
 

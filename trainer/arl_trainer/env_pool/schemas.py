@@ -8,10 +8,11 @@ from typing import Any
 from arl_envs.errors import SetupError
 
 _FORM = '{"name": ..., "description": ..., "parameters": {"type": "object", "properties": ...}}'
+_TOOL_KEYS = {"type", "name", "description", "parameters", "strict", "return"}
 
 
 def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
-    """In the form that chat templates take."""
+    """An environment's `tools` in the form that chat templates take, or None if it has none."""
     if tools is None:
         return None
     if not isinstance(tools, list | tuple):
@@ -31,11 +32,13 @@ def checked_call(call: Any, tools: list[dict[str, Any]], key: str = "arguments")
 
     if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not isinstance(call.get(key), dict):
         raise ValueError(f'a tool call is a JSON object with a string "name" and an object "{key}".')
-    name, schemas = call["name"], {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    name = call["name"]
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
     if name not in schemas:
         raise ValueError(f"there is no tool {name!r}. The tools are: {', '.join(schemas)}.")
+    validator = Draft202012Validator(schemas[name], registry=Registry())
     try:
-        error = best_match(Draft202012Validator(schemas[name], registry=Registry()).iter_errors(call[key]))
+        error = best_match(validator.iter_errors(call[key]))
     except (RecursionError, OverflowError):
         raise ValueError(f"the arguments for {name} are too large.") from None
     if error:
@@ -54,19 +57,17 @@ def _checked(text: str) -> list[dict[str, Any]]:
             raise SetupError(f"tools[{number}] needs a name of letters, digits, _, . or -. Write it as {_FORM}.")
         if name in functions:
             raise SetupError(f"Two tools are named {name}. Rename one.")
-        for key in sorted(function.keys() - {"type", "name", "description", "parameters", "strict", "return"}):
-            raise SetupError(f"The tool {name} has the unknown key {key!r}. Write it as {_FORM}.")
+        if unknown := function.keys() - _TOOL_KEYS:
+            raise SetupError(f"The tool {name} has the unknown key {min(unknown)!r}. Write it as {_FORM}.")
         function.pop("type", None)
-        _check_parameters(name, function.setdefault("parameters", {"type": "object", "properties": {}}))
+        function.setdefault("parameters", {"type": "object", "properties": {}})
+        _check_parameters(name, function["parameters"])
         functions[name] = function
     return [{"type": "function", "function": function} for function in functions.values()]
 
 
 def _check_parameters(name: str, schema: Any) -> None:
     from jsonschema import Draft202012Validator, SchemaError
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
 
     opening = f"The parameters of the tool {name}"
     try:
@@ -75,8 +76,19 @@ def _check_parameters(name: str, schema: Any) -> None:
         raise SetupError(f"{opening} are no JSON schema. At {error.json_path}: {error.message}.") from None
     if not isinstance(schema, dict) or schema.get("type") != "object":
         raise SetupError(f'{opening} must be a schema with "type": "object", and the arguments under "properties".')
-    for key in sorted(set(schema.get("required", ())) - schema.get("properties", {}).keys()):
-        raise SetupError(f'{opening} require {key!r}, which is not among their "properties".')
+    if undefined := set(schema.get("required", ())) - schema.get("properties", {}).keys():
+        raise SetupError(f'{opening} require {min(undefined)!r}, which is not among their "properties".')
+    reference = _dangling_reference(schema)
+    if reference is not None:
+        raise SetupError(f"{opening} refer to {reference}, which they do not hold.")
+
+
+def _dangling_reference(schema: dict[str, Any]) -> str | None:
+    """A $ref that leads to nothing within the schema, if there is one."""
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
     parts = [DRAFT202012.create_resource(schema)]
     resolver = Registry().resolver_with_root(parts[0])  # an empty registry fetches nothing
     while parts:
@@ -86,4 +98,5 @@ def _check_parameters(name: str, schema: Any) -> None:
             try:
                 resolver.lookup(part.contents["$ref"])
             except Unresolvable:
-                raise SetupError(f"{opening} refer to {part.contents['$ref']}, which they do not hold.") from None
+                return part.contents["$ref"]
+    return None

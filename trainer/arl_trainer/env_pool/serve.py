@@ -17,17 +17,23 @@ WATCHDOG = 'trap "" TERM INT HUP QUIT USR1 USR2; read _; rm -rf -- "$1"; kill -K
 # A scheduler signals every process, and the trainer then finishes its step.
 IGNORED = [number for number in STOP_SIGNALS if number != signal.SIGUSR2]
 
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)  # or an environment's child would hide this process's death
-    watchdog = subprocess.Popen(["sh", "-c", WATCHDOG, "sh", os.environ["TMPDIR"]])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    stack = os.open(os.path.join(os.environ["TMPDIR"], STACK_FILE), os.O_WRONLY | os.O_CREAT)
+
+def main(descriptor: int, scratch: str) -> None:
+    os.set_inheritable(descriptor, False)  # or an environment's child would hide this process's death
+    _watchdog = subprocess.Popen(["sh", "-c", WATCHDOG, "sh", scratch])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the input is the watchdog's alone
+    stack = os.open(os.path.join(scratch, STACK_FILE), os.O_WRONLY | os.O_CREAT)
     faulthandler.register(signal.SIGUSR2, stack, all_threads=False)  # tells the trainer where a stuck call is
     with (
         caught(IGNORED, lambda *_: None),
-        Connection(int(sys.argv[1])) as trainer,
+        Connection(descriptor) as trainer,
         closing(Host()) as host,
         suppress(EOFError, ConnectionError),
     ):
         while True:
-            trainer.send(host.answer(trainer.recv()))
+            call = trainer.recv()
+            trainer.send(host.answer(call))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), os.environ["TMPDIR"])

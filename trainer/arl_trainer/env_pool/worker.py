@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from arl_trainer.env_pool.calls import Failure, Make, Observation, Release, Reset, Step
-from arl_trainer.env_pool.host import their_lines
+from arl_trainer.env_pool.host import environment_lines
 
 STACK_FILE = "arl-stack.txt"
 BUILD_SECONDS = 3600  # a constructor may download, or build a cache
@@ -38,7 +38,7 @@ class _Record:
 
 
 class Worker:
-    """Calls run in order, on a thread of its own."""
+    """Sends calls to one worker process. They run in order, on a thread of its own, and return futures."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "environment")
@@ -64,7 +64,8 @@ class Worker:
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
-        if (process := self._process) is not None:
+        process = self._process  # read once, since the thread may replace it
+        if process is not None:
             process.end(patience=0 if process.busy else CLOSE_SECONDS)
         self._thread.shutdown()
 
@@ -83,8 +84,10 @@ class Worker:
 
     def _play(self, call: Reset | Step) -> Observation | Failure:
         record = self._records[call.key]
-        if call.key not in self._loaded and (failure := self._rebuild(record)):
-            return failure
+        if call.key not in self._loaded:
+            failure = self._rebuild(record)
+            if failure is not None:
+                return failure
         self.call_began = time.monotonic()
         answer = self._ask(call, record.timeout)
         self.call_began = None
@@ -94,14 +97,17 @@ class Worker:
         return answer
 
     def _rebuild(self, record: _Record) -> Failure | None:
-        """Another episode's failure ended the process, which must not cost this one."""
+        """Replay an episode in a new process. Another episode's failure ended the old one, which must not cost it."""
         answer = self._make(record)
         for call in record.calls:
-            if not isinstance(answer, Failure):
-                answer = self._ask(call, record.timeout)
+            if isinstance(answer, Failure):
+                break
+            answer = self._ask(call, record.timeout)
+        if isinstance(answer, Failure):
+            return answer
         if isinstance(answer, Observation) and answer.state != record.state:
             return Failure("Its worker was replaced, and the same actions led to another state in the new one.")
-        return answer if isinstance(answer, Failure) else None
+        return None
 
     def _release(self, key: int) -> None:
         timeout = self._records.pop(key).timeout
@@ -110,9 +116,12 @@ class Worker:
             self._ask(Release(key=key), timeout)
 
     def _ask(self, call: Make | Reset | Step | Release, timeout: float) -> Any:
+        """One call to the process. If that hangs or dies, the answer is a Failure, and the next call gets another."""
         if self._closed:
             return Failure("The run has ended.")
-        process = self._process = self._process or _Process()
+        if self._process is None:
+            self._process = _Process()
+        process = self._process
         method = type(call).__name__.lower()
         try:
             return process.ask(call, timeout)
@@ -121,15 +130,19 @@ class Worker:
             cause = f"{cause}\n{process.where()}".rstrip()
             process.end(patience=0)
         except (EOFError, OSError):
-            cause = f"The worker process died in {method}(), with status {process.end(patience=1)}."
+            status = process.end(patience=1)
+            cause = f"The worker process died in {method}(), with status {status}."
         self._process = None
         self._loaded.clear()
         return Failure(cause)
 
 
 class _Process:
+    """A running worker process, with its socket and its scratch folder."""
+
     def __init__(self) -> None:
-        self._scratch, self.busy = tempfile.mkdtemp(prefix="arl-worker-"), False
+        self._scratch = tempfile.mkdtemp(prefix="arl-worker-")
+        self.busy = False  # a call has been sent, and not answered
         self._connection, theirs = Pipe()
         variables = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_VARIABLES)}
         with theirs:
@@ -147,19 +160,21 @@ class _Process:
         self._connection.send(call)
         if not self._connection.poll(min(timeout, LONGEST_CALL)):
             raise TimeoutError
-        answer, self.busy = self._connection.recv(), False
+        answer = self._connection.recv()
+        self.busy = False
         return answer
 
     def where(self) -> str:
         """The lines that a stuck call is in."""
-        self._child.send_signal(signal.SIGUSR2)
+        self._child.send_signal(signal.SIGUSR2)  # on which it writes its stack
         time.sleep(0.2)
         try:
             stack = Path(self._scratch, STACK_FILE).read_text(errors="replace")
         except OSError:
             return ""
-        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stack)[::-1]
-        return their_lines(traceback.FrameSummary(file, int(line), name) for file, line, name in frames)
+        innermost_first = re.findall(r'File "(.*)", line (\d+) in (.*)', stack)
+        frames = reversed(innermost_first)
+        return environment_lines(traceback.FrameSummary(file, int(line), name) for file, line, name in frames)
 
     def end(self, *, patience: float) -> int:
         """Give the environments this long to close, then kill whatever is left. Return the exit status."""

@@ -1,26 +1,35 @@
-"""Plays an environment in workers, as training would, and notes what is wrong with it. Imports no torch."""
+"""The checks of `arl check-env`: what is wrong with an environment, judged by a few rollouts. Imports no torch."""
 
-import json
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields
 from statistics import median
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from arl_envs.sandbox import shorten
-from arl_trainer.env_pool.calls import UNLIMITED, EnvSpec, Failure, Make, Observation, Reset, Step, Traits
-from arl_trainer.env_pool.schemas import checked_call
-from arl_trainer.env_pool.worker import Worker
+from arl_trainer.env_pool.calls import UNLIMITED, EnvSpec, Observation, Traits
+from arl_trainer.evaluation.probing import (
+    NONSENSE,
+    Broken,
+    Policy,
+    Prober,
+    Trajectory,
+    call_fault,
+    expert,
+    scripted,
+    wanderer,
+)
 
 SLOW_SECONDS = {"reset": 2.0, "step": 0.25}
 CHECK_SECONDS = 10  # a check starts no further task after this long
-COMPARED = {"train": 500, "test": 100}  # first observations, in the search for shared tasks
-NONSENSE = ("no such action", "", "é 😀 <tag> \"'\\ %s\n1")
+# How many tasks' first observations are compared, in the search for tasks that both splits hold.
+COMPARED_TRAIN = 500
+COMPARED_TEST = 100
 
 Item = TypeVar("Item")
+Start = tuple[str | None, ...]  # all that tells one task's first observation from another's
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,199 +38,188 @@ class Finding:
     text: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Played:
-    spec: EnvSpec
-    task: int
-    actions: tuple[str, ...]
-    seen: tuple[Observation, ...]  # one more than the actions
-
-    @property
-    def course(self) -> list[Observation]:
-        return [replace(one, expert=None) for one in self.seen]
-
-
-class _Broken(Exception):
-    """A call failed, so the checks that follow would only repeat it."""
-
-
-Choose = Callable[[Observation, int], str | None]  # from what was seen and the turn; None stops
-
-
 def inspect_environment(
     train: EnvSpec, test: EnvSpec, *, tasks: int, max_turns: int, timeout: float
 ) -> Iterator[Finding]:
-    with closing(Worker()) as first, closing(Worker()) as second:
+    """Yield each check's finding as soon as it is known. A call that fails ends the inspection."""
+    with (
+        closing(Prober(max_turns=max_turns, timeout=timeout)) as prober,
+        closing(Prober(max_turns=max_turns, timeout=timeout)) as replayer,
+    ):
         try:
-            yield from _Inspection((first, second), train, test, tasks, max_turns, timeout).findings()
-        except _Broken as error:
+            yield from _Inspection(prober, replayer, train, test, tasks=tasks, max_turns=max_turns).findings()
+        except Broken as error:
             yield Finding("error", str(error))
 
 
 class _Inspection:
     def __init__(
-        self, workers: tuple[Worker, Worker], train: EnvSpec, test: EnvSpec, tasks: int, max_turns: int, timeout: float
+        self, prober: Prober, replayer: Prober, train: EnvSpec, test: EnvSpec, *, tasks: int, max_turns: int
     ) -> None:
-        self._workers, self._max_turns, self._timeout, self._tasks = workers, max_turns, timeout, tasks
-        self._specs = {"train": train, "test": test}
-        self._traits: dict[EnvSpec, Traits] = {}
-        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._prober = prober
+        self._replayer = replayer  # in a process of its own
+        self._train = train
+        self._test = test
+        self._tasks = tasks
+        self._max_turns = max_turns
+        self._traits = {spec: prober.traits(spec) for spec in (train, test)}
 
     def findings(self) -> Iterator[Finding]:
-        for spec in self._specs.values():
-            self._traits[spec] = self._make(self._workers[0], spec)
-            self._workers[0].release(0)
-        traits = self._traits[self._specs["train"]]
-        counts = (self._traits[spec].num_tasks for spec in self._specs.values())
-        sizes = "{} training and {} test tasks".format(*("unlimited" if n == UNLIMITED else n for n in counts))
-        tools = ", ".join(tool["function"]["name"] for tool in traits.tools or ())
-        yield Finding(
-            "ok", f"It builds, with {sizes}." + f" The schemas of its tools are valid: {tools}." * bool(tools)
-        )
+        traits = self._traits[self._train]
+        yield _builds(traits, self._traits[self._test])
 
-        guided = self._sample(_expert, ask_expert=True) if traits.has_expert else []
-        wandering = self._sample(_wanderer(traits))
-        yield Finding("ok", f"reset and step return what they must, in {len(guided + wandering)} episodes.")
-        for text in NONSENSE:
-            if text or not traits.tools:  # with tools, an empty reply never reaches the environment
-                self._play(self._specs["train"], 0, _script((text,)))
+        guided = self._sample(expert, ask_expert=True) if traits.has_expert else []
+        trajectories = guided + self._sample(wanderer(traits))
+        yield Finding("ok", f"reset and step return what they must, in {len(trajectories)} episodes.")
+
+        for action in NONSENSE:
+            if action or not traits.tools:  # with tools, an empty reply never reaches the environment
+                self._prober.roll_out(self._train, 0, scripted([action]))
         yield Finding("ok", "Actions that make no sense raise nothing.")
-        repeats = self._repeats(guided + wandering)
+
+        repeats = self._seeds_repeat(trajectories)
         yield repeats
         if repeats.level == "ok":
-            yield self._splits()
-        yield from _outcomes(guided + wandering)
+            yield self._splits_differ()
+        yield from _outcomes(trajectories)
         yield self._expert_wins(guided, traits)
         yield from self._speed()
 
-    def _sample(self, choose: Choose, *, ask_expert: bool = False) -> list[Played]:
-        """Tasks from both splits, spread over their whole range as training's are."""
+    def _sample(self, policy: Policy, *, ask_expert: bool = False) -> list[Trajectory]:
+        """Roll out tasks of both splits by turns, spread over their whole range as training's are."""
         chance = random.Random(0)
-        drawn = {spec: self._drawn(spec, self._tasks, chance) for spec in self._specs.values()}
-        order = [(spec, tasks[n]) for n in range(self._tasks) for spec, tasks in drawn.items() if n < len(tasks)]
-        return [self._play(spec, task, choose, ask_expert=ask_expert) for spec, task in _in_time(order[: self._tasks])]
+        drawn = {spec: self._draw(spec, self._tasks, chance) for spec in (self._train, self._test)}
+        order = []
+        for index in range(self._tasks):
+            order += [(spec, tasks[index]) for spec, tasks in drawn.items() if index < len(tasks)]
+        chosen = _in_time(order[: self._tasks])
+        return [self._prober.roll_out(spec, task, policy, ask_expert=ask_expert) for spec, task in chosen]
 
-    def _drawn(self, spec: EnvSpec, count: int, chance: random.Random) -> list[int]:
-        """The first tasks, by turns with any others."""
+    def _draw(self, spec: EnvSpec, count: int, chance: random.Random) -> list[int]:
+        """Up to `count` different tasks: the first ones, by turns with random ones."""
         total = self._traits[spec].num_tasks
-        pairs = zip(range(min(count, total)), chance.sample(range(total), min(count, total)), strict=True)
-        return list(dict.fromkeys(task for pair in pairs for task in pair))[:count]
+        count = min(count, total)
+        tasks = []
+        for early_task, random_task in enumerate(chance.sample(range(total), count)):
+            tasks += [early_task, random_task]
+        return list(dict.fromkeys(tasks))[:count]
 
-    def _repeats(self, episodes: list[Played]) -> Finding:
+    def _seeds_repeat(self, trajectories: list[Trajectory]) -> Finding:
         """Another process and order show unseeded chance, hash order and state left by an earlier episode."""
-        for played in _in_time(episodes[::-1]):
-            again = self._play(played.spec, played.task, _script(played.actions), worker=1)
-            for turn, (old, new) in enumerate(zip(played.course, again.course, strict=False)):
+        for original in _in_time(trajectories[::-1]):
+            replay = self._replayer.roll_out(original.spec, original.task, scripted(original.actions))
+            for turn, (old, new) in enumerate(zip(original.course, replay.course, strict=False)):
                 if old != new:
-                    field = next(name for name in asdict(old) if getattr(old, name) != getattr(new, name))
-                    first, second = (shorten(repr(getattr(one, field)), 200) for one in (old, new))
                     return Finding(
                         "error",
-                        f"Seeds do not repeat. On {_place(played.spec, played.task, played.actions[:turn])}, "
-                        f"the {field} was {first} and then {second}. Draw the task from random.Random(seed), later "
-                        "chance from options['rollout_seed'], and set all state in reset.",
+                        f"Seeds do not repeat. On {original.place(turn)}, {_difference(old, new)}. "
+                        "Draw the task from random.Random(seed), later chance from options['rollout_seed'], "
+                        "and set all state in reset.",
                     )
         return Finding("ok", "The same seed and actions give the same episode, in another process too.")
 
-    def _splits(self) -> Finding:
-        starts: dict[str, dict[int, tuple[str | None, ...]]] = {}
-        for name, spec in self._specs.items():
-            tasks = self._drawn(spec, COMPARED[name], random.Random(1))
-            firsts = {task: self._play(spec, task, _script(())).seen[0] for task in _in_time(tasks)}
-            starts[name] = {task: (one.instructions, one.task, one.text, one.state) for task, one in firsts.items()}
+    def _splits_differ(self) -> Finding:
+        """Look for a test task that starts like a training task, and then goes on like it."""
+        train_starts = self._starts(self._train, COMPARED_TRAIN)
+        test_starts = self._starts(self._test, COMPARED_TEST)
         hint = "If tasks differ in something hidden, put that in info['state']."
-        if len({*starts["train"].values(), *starts["test"].values()}) == 1:
+        if len({*train_starts.values(), *test_starts.values()}) == 1:
             return Finding("warning", f"Every task starts alike, so test tasks may be training tasks too. {hint}")
-        trained = {start: task for task, start in reversed(starts["train"].items())}
-        alike = [(task, trained[start]) for task, start in starts["test"].items() if start in trained]
-        for task, twin in _in_time(alike):
-            traits = self._traits[self._specs["test"]]
-            choose = _expert if traits.has_expert else _wanderer(traits)
-            played = self._play(self._specs["test"], task, choose, ask_expert=traits.has_expert)
-            if self._play(self._specs["train"], twin, _script(played.actions)).course == played.course:
+
+        train_task_with: dict[Start, int] = {}
+        for task, start in train_starts.items():
+            train_task_with.setdefault(start, task)
+        alike = [(task, train_task_with[start]) for task, start in test_starts.items() if start in train_task_with]
+        for test_task, train_task in _in_time(alike):
+            if self._go_on_alike(test_task, train_task):
                 return Finding(
                     "error",
-                    f"Test task {task} is also training task {twin}, and {len(alike)} of {len(starts['test'])} test "
-                    "tasks start like a training task. Set num_tasks and give each seed below it a task of its own, "
-                    f"or keep the tasks apart by a split argument of the constructor. {hint}",
+                    f"Test task {test_task} is also training task {train_task}, and {len(alike)} of "
+                    f"{len(test_starts)} test tasks start like a training task. Set num_tasks and give each seed "
+                    f"below it a task of its own, or keep the tasks apart by a split argument of the "
+                    f"constructor. {hint}",
                 )
-        counts = len(starts["test"]), len(starts["train"])
-        return Finding("ok", "None of {} test tasks is among {} training tasks.".format(*counts))
+        return Finding("ok", f"None of {len(test_starts)} test tasks is among {len(train_starts)} training tasks.")
 
-    def _expert_wins(self, guided: list[Played], traits: Traits) -> Finding:
+    def _starts(self, spec: EnvSpec, count: int) -> dict[int, Start]:
+        starts: dict[int, Start] = {}
+        for task in _in_time(self._draw(spec, count, random.Random(1))):
+            first = self._prober.roll_out(spec, task, scripted([])).observations[0]
+            starts[task] = (first.instructions, first.task, first.text, first.state)
+        return starts
+
+    def _go_on_alike(self, test_task: int, train_task: int) -> bool:
+        traits = self._traits[self._test]
+        policy = expert if traits.has_expert else wanderer(traits)
+        tested = self._prober.roll_out(self._test, test_task, policy, ask_expert=traits.has_expert)
+        trained = self._prober.roll_out(self._train, train_task, scripted(tested.actions))
+        return trained.course == tested.course
+
+    def _expert_wins(self, guided: list[Trajectory], traits: Traits) -> Finding:
         if not traits.has_expert:
             return Finding("warning", "There is no expert(), so cloning needs another sft.source, such as format.")
-        for played in guided:
-            for turn, action in enumerate(played.actions):
-                fault = _call_fault(action, traits) or ("invalid" if not played.seen[turn + 1].valid else None)
-                if fault:
-                    place = _place(played.spec, played.task, played.actions[: turn + 1])
-                    return Finding("error", f"The expert's last action is {fault}, on {place}.")
-        if not any(played.seen[-1].tells_success for played in guided) and all(map(_is_rewarded, guided)):
+        invalid = _invalid_expert_action(guided, traits)
+        if invalid is not None:
+            return invalid
+        tells_success = any(trajectory.last.tells_success for trajectory in guided)
+        if not tells_success and all(trajectory.total_reward > 0 for trajectory in guided):
             return Finding("ok", f"The expert earns a reward in all {len(guided)} episodes.")
-        lost = [played for played in guided if not played.seen[-1].success]
+        lost = [trajectory for trajectory in guided if not trajectory.last.success]
         if not lost:
-            longest = max(len(played.actions) for played in guided)
+            longest = max(len(trajectory.actions) for trajectory in guided)
             return Finding("ok", f"The expert wins all {len(guided)} episodes, in at most {longest} turn(s).")
-        ended = [played for played in lost if played.seen[-1].terminated or played.seen[-1].truncated]
-        first = (ended or lost)[0]
-        fix = (
-            "Check expert() and info['success']."
-            if ended
-            else f"If it needs over {self._max_turns} turns, raise env.max_turns."
-        )
+
+        ended = [trajectory for trajectory in lost if trajectory.last.terminated or trajectory.last.truncated]
+        if ended:
+            example = ended[0]
+            fix = "Check expert() and info['success']."
+        else:
+            example = lost[0]
+            fix = f"If it needs over {self._max_turns} turns, raise env.max_turns."
+        is_beyond_chance = len(ended) > len(guided) / 2 or len(lost) == len(guided)
         return Finding(
-            "error" if 2 * len(ended) > len(guided) or len(lost) == len(guided) else "warning",  # chance may beat it
-            f"The expert loses {len(lost)} of {len(guided)} episodes, such as "
-            f"{_place(first.spec, first.task, first.actions)}. {fix}",
+            "error" if is_beyond_chance else "warning",
+            f"The expert loses {len(lost)} of {len(guided)} episodes, such as {example.place()}. {fix}",
         )
 
     def _speed(self) -> Iterator[Finding]:
-        usual = {call: median(self._seconds[call] or [0.0]) for call in SLOW_SECONDS}
+        seconds = {call: self._prober.seconds[call] + self._replayer.seconds[call] for call in SLOW_SECONDS}
+        usual = {call: median(seconds[call] or [0.0]) for call in SLOW_SECONDS}
         slow = [call for call, limit in SLOW_SECONDS.items() if usual[call] > limit]
         for call in slow:
             yield Finding(
                 "warning",
-                f"{call}() is slow: {usual[call]:.2f} s as a rule, and {max(self._seconds[call]):.2f} s at most. "
+                f"{call}() is slow: {usual[call]:.2f} s as a rule, and {max(seconds[call]):.2f} s at most. "
                 "Generation will wait for it. Make it faster, or raise env.workers.",
             )
         if not slow:
-            yield Finding(
-                "ok",
-                "A reset takes {reset:.1f} ms and a step {step:.1f} ms.".format(
-                    **{call: 1000 * seconds for call, seconds in usual.items()}
-                ),
-            )
-
-    def _make(self, worker: Worker, spec: EnvSpec) -> Traits:
-        answer = worker.make(Make(key=0, spec=spec), self._timeout).result()
-        if isinstance(answer, Failure):
-            raise _Broken(f"It cannot be built: {answer.message}")
-        return answer
-
-    def _play(self, spec: EnvSpec, task: int, choose: Choose, *, ask_expert: bool = False, worker: int = 0) -> Played:
-        place, actions, seen = self._workers[worker], list[str](), list[Observation]()
-        self._make(place, spec)
-        call: Reset | Step = Reset(key=0, task=task, rollout_seed=1, ask_expert=ask_expert)
-        while True:
-            began = time.perf_counter()
-            answer = place.play(call).result()
-            if isinstance(answer, Failure):
-                raise _Broken(f"On {_place(spec, task, tuple(actions))}: {answer.message}")
-            if not ask_expert:  # whose time would count too
-                self._seconds["step" if actions else "reset"].append(time.perf_counter() - began)
-            seen.append(answer)
-            over = answer.terminated or answer.truncated or len(actions) == self._max_turns
-            if over or (action := choose(answer, len(actions))) is None:
-                place.release(0)
-                return Played(spec=spec, task=task, actions=tuple(actions), seen=tuple(seen))
-            actions.append(action)
-            call = Step(key=0, action=action, ask_expert=ask_expert)
+            reset_ms = 1000 * usual["reset"]
+            step_ms = 1000 * usual["step"]
+            yield Finding("ok", f"A reset takes {reset_ms:.1f} ms and a step {step_ms:.1f} ms.")
 
 
-def _outcomes(episodes: list[Played]) -> Iterator[Finding]:
-    ends = [played.seen[-1] for played in episodes]
-    if any(end.tells_success for end in ends):
+def _builds(train: Traits, test: Traits) -> Finding:
+    text = f"It builds, with {_task_count(train)} training and {_task_count(test)} test tasks."
+    if train.tools:
+        names = ", ".join(tool["function"]["name"] for tool in train.tools)
+        text += f" The schemas of its tools are valid: {names}."
+    return Finding("ok", text)
+
+
+def _task_count(traits: Traits) -> str:
+    return "unlimited" if traits.num_tasks == UNLIMITED else str(traits.num_tasks)
+
+
+def _difference(old: Observation, new: Observation) -> str:
+    """The first field in which two observations differ."""
+    name = next(field.name for field in fields(old) if getattr(old, field.name) != getattr(new, field.name))
+    before = shorten(repr(getattr(old, name)), 200)
+    after = shorten(repr(getattr(new, name)), 200)
+    return f"the {name} was {before} and then {after}"
+
+
+def _outcomes(trajectories: list[Trajectory]) -> Iterator[Finding]:
+    if any(trajectory.last.tells_success for trajectory in trajectories):
         yield Finding("ok", "info['success'] says whether an episode was won.")
     else:
         # An environment may name the key only when it is won, which these episodes need not have been.
@@ -229,61 +227,25 @@ def _outcomes(episodes: list[Played]) -> Iterator[Finding]:
             "warning",
             "No episode's last step had info['success'], so runs are judged by their return. Return {'success': won}.",
         )
-    returns = {sum(one.reward for one in played.seen) for played in episodes}
-    if len(returns) == 1 and len({end.success for end in ends}) == 2:
+    returns = {trajectory.total_reward for trajectory in trajectories}
+    outcomes = {trajectory.last.success for trajectory in trajectories}
+    if len(returns) == 1 and outcomes == {True, False}:
         yield Finding("error", "Wins and losses earn the same reward, so there is nothing to learn. Pay 1 for a win.")
 
 
-def _is_rewarded(played: Played) -> bool:
-    return sum(one.reward for one in played.seen) > 0
-
-
-def _expert(seen: Observation, turn: int) -> str | None:
-    return seen.expert
-
-
-def _script(actions: tuple[str, ...]) -> Choose:
-    return lambda _, turn: actions[turn] if turn < len(actions) else None
-
-
-def _wanderer(traits: Traits) -> Choose:
-    """Picks among the listed actions. With none, it calls each tool that it can, and then says something."""
-    chance = random.Random(0)
-    calls = [call for tool in traits.tools or () if not _call_fault(call := _sample_call(tool["function"]), traits)]
-
-    def choose(seen: Observation, turn: int) -> str:
-        return chance.choice(seen.actions) if seen.actions else calls[turn] if turn < len(calls) else NONSENSE[0]
-
-    return choose
-
-
-def _sample_call(function: dict[str, Any]) -> str:
-    """With only the required arguments, since a model may leave out the rest."""
-    samples = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
-    schema, arguments = function["parameters"], {}
-    for name in schema.get("required", ()):
-        wanted = schema["properties"][name] if isinstance(schema["properties"][name], dict) else {}
-        arguments[name] = (wanted.get("enum") or [samples.get(str(wanted.get("type")), "1")])[0]
-    return json.dumps({"name": function["name"], "arguments": arguments})
-
-
-def _call_fault(action: str, traits: Traits) -> str | None:
-    if not traits.tools or not action.lstrip().startswith("{"):
-        return None
-    try:
-        checked_call(json.loads(action), traits.tools)
-    except ValueError as error:
-        return f"no valid call ({error})"
+def _invalid_expert_action(guided: list[Trajectory], traits: Traits) -> Finding | None:
+    for trajectory in guided:
+        for turns, action in enumerate(trajectory.actions, 1):
+            fault = call_fault(action, traits)
+            if fault is None and not trajectory.observations[turns].valid:
+                fault = "invalid"
+            if fault is not None:
+                return Finding("error", f"The expert's last action is {fault}, on {trajectory.place(turns)}.")
     return None
 
 
-def _place(spec: EnvSpec, task: int, actions: tuple[str, ...]) -> str:
-    last = ", ".join(shorten(repr(action), 80) for action in actions[-3:])
-    return f"{spec.split} task {task}" + f" after {'..., ' * (len(actions) > 3)}{last}" * bool(actions)
-
-
-def _in_time(items: list[Item]) -> Iterator[Item]:
-    """At least two, so that both splits have a turn."""
+def _in_time(items: Sequence[Item]) -> Iterator[Item]:
+    """Yield items until CHECK_SECONDS have passed, but at least two, so that both splits have a turn."""
     deadline = time.monotonic() + CHECK_SECONDS
     for number, item in enumerate(items):
         if number >= 2 and time.monotonic() > deadline:

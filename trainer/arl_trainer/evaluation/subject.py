@@ -20,12 +20,28 @@ from arl_trainer.runs.folder import RunFolder
 
 WEIGHTS_HELP = "of a run: final, best, latest or a checkpoint's step. By default final, or latest if it is unfinished"
 # These come before the user's flags.
-_ONE_ENGINE = ("--rollout.engine=auto", "--rollout.urls=[]", "--rollout.lag=0", "--rollout.tp=1")
-_AWAKE = "--rollout.sleep=false"
+_ONE_ENGINE = (
+    "--rollout.engine=auto",
+    "--rollout.urls=[]",
+    "--rollout.lag=0",
+    "--rollout.tp=1",
+    "--rollout.sleep=false",
+)
+_PLAIN_LEARNER = {
+    "tp": 1,
+    "pp": 1,
+    "fsdp": False,
+    "attention": "torch",
+    "fp8": "none",
+    "liger": False,
+    "offload": False,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Subject:
+    """The policy that a command evaluates, and the settings that it runs under."""
+
     config: Config
     run: Path | None = None
     weights: str | None = None  # final, best or checkpoint, for a run
@@ -37,14 +53,17 @@ class Subject:
 
 
 def is_run(name: str) -> bool:
+    """Whether the name is a run's folder, and not a model's."""
     return (Path(name) / "config.toml").is_file() and not (Path(name) / "config.json").exists()
 
 
 def is_config(name: str) -> bool:
+    """Whether the name is a TOML file or a recipe."""
     return name.endswith(".toml") or (name in recipes() and not Path(name).is_dir())
 
 
 def is_set(flags: Sequence[str], key: str) -> bool:
+    """Whether the user passed this key as a flag."""
     return any(flag.partition("=")[0] == f"--{key}" for flag in flags)
 
 
@@ -55,71 +74,103 @@ def settings(source: str | None, flags: Sequence[str]) -> Config:
     for flag in flags:
         if flag.startswith("--learner."):
             raise UsageError(f"{flag} has no effect, since nothing is trained. Leave it out.")
-    flags = [*_ONE_ENGINE, _AWAKE, *flags]
+    flags = [*_ONE_ENGINE, *flags]
     if source is None:
         with tempfile.NamedTemporaryFile(suffix=".toml") as empty:
             config = load_config(empty.name, flags)
+    elif is_run(source):
+        config = load_config(str(Path(source) / "config.toml"), flags)
     else:
-        config = load_config(str(Path(source) / "config.toml") if is_run(source) else source, flags)
+        config = load_config(source, flags)
     if config.rollout.urls:
         raise UsageError("Servers may hold any weights, so they cannot stand for a model. Leave rollout.urls out.")
-    alone = {"tp": 1, "pp": 1, "fsdp": False, "attention": "torch", "fp8": "none", "liger": False, "offload": False}
     # Only training calls the user's reward, estimator or filter, so their files are not run.
     algorithm = config.algorithm
     estimator = "grpo" if is_user_function(algorithm.estimator) else algorithm.estimator
     config = replace(config, "algorithm", estimator=estimator, filter="none")
     config = replace(config, "reward", source="environment", model=None)
-    return replace(replace(config, "run", sinks=[]), "learner", **alone)
+    config = replace(config, "run", sinks=[])
+    return replace(config, "learner", **_PLAIN_LEARNER)
 
 
 def of_config(source: str | None, flags: Sequence[str], weights: str | None) -> Subject:
+    """The model that a config names."""
     if weights is not None:
         raise UsageError("--weights chooses among a run's weights. Name a run folder, or leave it out.")
     return Subject(config=settings(source, flags))
 
 
 def of_run(name: str, flags: Sequence[str], weights: str | None) -> Subject:
-    """Takes no lock and writes nothing, so the run may be live."""
+    """A run's weights, under its own settings. Takes no lock and writes nothing, so the run may be live."""
     folder = RunFolder(Path(name))
     if (folder.path / "checkpoint.json").is_file():
-        run, number = folder.path.absolute().parents[1], folder.path.name.removeprefix("step_").lstrip("0") or "0"
+        run = folder.path.absolute().parents[1]
+        number = folder.path.name.removeprefix("step_").lstrip("0") or "0"
         raise UsageError(f"{name} is a checkpoint. Name its run, as in: {run} --weights {number}")
-    config, steps = settings(name, flags), folder.checkpoints.steps()
+    config = settings(name, flags)
+    steps = folder.checkpoints.steps()
     last = max(steps, default=None)
-    # A run that was extended, and then stopped or collapsed, still holds the model/ of its earlier end.
-    finished = last is None or (
-        last == stored_config(folder.path / "config.toml").run.steps and folder.model_step() in (None, last)
-    )
-    folders = {"final": folder.model, "best": folder.best}
-    choices = [kind for kind, path in folders.items() if path.is_dir()]
-    choices += ["latest"] * (last is not None) + list(map(str, steps))
+    finished = last is None or _is_finished(folder, last)
+    models = {"final": folder.model, "best": folder.best}
+
+    choices = [kind for kind, path in models.items() if path.is_dir()]
+    if steps:
+        choices += ["latest", *map(str, steps)]
     if not choices:
         raise UsageError(f"{name} has saved no weights yet. Wait for its first checkpoint, or lower checkpoint.every.")
     if weights is None:
-        weights = "latest" if last is not None and not (finished and "final" in choices) else choices[0]
+        weights = _default_weights(choices, finished=finished)
     if weights not in choices:
         raise UsageError(f"{name} has no weights {weights!r}. Pass --weights with one of: {', '.join(choices)}.")
-    if weights in folders:
-        if is_set(flags, "model.name"):
-            raise UsageError(f"--model.name would replace the run's weights. Name that model, with --config {name}.")
-        config = replace(config, "model", name=str(folders[weights]))
-        if config.learner.lora_rank and not is_set(flags, "model.dtype"):  # 16 bits would round the merged update away
-            config = replace(config, "model", dtype="float32")
-            if not is_set(flags, "rollout.cache_tokens"):  # the same bytes as in the run
-                tokens = max(config.rollout.cache_tokens // 2, config.rollout.max_context or 1)
-                config = replace(config, "rollout", cache_tokens=tokens)
-        step = _step_of_best(folder) if weights == "best" else last if finished else folder.model_step()
-        return Subject(config=config, run=folder.path, weights=weights, step=step)
-    chosen = _whole_checkpoint(folder.checkpoints, steps if weights == "latest" else [int(weights)])
-    checkpoint = folder.checkpoints.path(chosen)
-    return Subject(config=config, run=folder.path, weights="checkpoint", step=chosen, checkpoint=checkpoint)
+
+    if weights not in models:
+        chosen = _whole_checkpoint(folder.checkpoints, steps if weights == "latest" else [int(weights)])
+        checkpoint = folder.checkpoints.path(chosen)
+        return Subject(config=config, run=folder.path, weights="checkpoint", step=chosen, checkpoint=checkpoint)
+
+    if is_set(flags, "model.name"):
+        raise UsageError(f"--model.name would replace the run's weights. Name that model, with --config {name}.")
+    if weights == "best":
+        step = _step_of_best(folder)
+    elif finished:
+        step = last
+    else:
+        step = folder.model_step()
+    return Subject(
+        config=_with_saved_model(config, models[weights], flags), run=folder.path, weights=weights, step=step
+    )
+
+
+def _is_finished(folder: RunFolder, last_checkpoint: int) -> bool:
+    """A run that was extended, and then stopped or collapsed, still holds the model/ of its earlier end."""
+    planned = stored_config(folder.path / "config.toml").run.steps
+    return last_checkpoint == planned and folder.model_step() in (None, last_checkpoint)
+
+
+def _default_weights(choices: list[str], *, finished: bool) -> str:
+    if finished and "final" in choices:
+        return "final"
+    return "latest" if "latest" in choices else "best"
+
+
+def _with_saved_model(config: Config, model: Path, flags: Sequence[str]) -> Config:
+    config = replace(config, "model", name=str(model))
+    if not config.learner.lora_rank or is_set(flags, "model.dtype"):
+        return config
+    config = replace(config, "model", dtype="float32")  # 16 bits would round the merged LoRA update away
+    if is_set(flags, "rollout.cache_tokens"):
+        return config
+    same_bytes = config.rollout.cache_tokens // 2  # as the run's cache had, in 16 bits
+    return replace(config, "rollout", cache_tokens=max(same_bytes, config.rollout.max_context or 1))
 
 
 def _whole_checkpoint(checkpoints: Checkpoints, steps: list[int]) -> int:
+    """The latest of these steps whose checkpoint is undamaged."""
     alone = Ranks(0, 1, torch.device("cpu"))
     faults: list[str] = []
     for step in reversed(steps):
-        if (fault := checkpoints.fault(step, alone)) is None:
+        fault = checkpoints.fault(step, alone)
+        if fault is None:
             if faults:
                 notify(f"warning: {' '.join(faults)} Step {step} takes its place.")
             return step
@@ -129,6 +180,8 @@ def _whole_checkpoint(checkpoints: Checkpoints, steps: list[int]) -> int:
 
 def _step_of_best(folder: RunFolder) -> int | None:
     result = Validation.read(folder.best)
-    if result is not None and result.settings is None:
+    if result is None:
+        return None
+    if result.settings is None:
         notify(f"warning: An earlier release picked {folder.best} on the test tasks, so its result leans high.")
-    return None if result is None else result.step
+    return result.step

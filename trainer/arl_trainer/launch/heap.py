@@ -3,7 +3,10 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# mallopt's parameters, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_NEVER = -1
 
 
 def keep_freed_memory() -> None:
@@ -11,4 +14,4 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # as high as it would rise by itself
-        mallopt(_TRIM_THRESHOLD, -1)
+        mallopt(_TRIM_THRESHOLD, _NEVER)

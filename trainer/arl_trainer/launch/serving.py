@@ -29,6 +29,7 @@ STOP_SECONDS = 30
 
 
 def serve(config: Config, gpus: str | None, extra_flags: Sequence[str]) -> None:
+    """Start a server for each of rollout.urls that is on this node, and return on a signal."""
     urls = [url for url in config.rollout.urls if _is_on_this_node(url)]
     if not urls:
         raise UsageError("None of rollout.urls is an address of this node. Run `arl serve` on the servers' node.")
@@ -37,10 +38,9 @@ def serve(config: Config, gpus: str | None, extra_flags: Sequence[str]) -> None:
     config = preflight.resolve(config, Pretrained.open(config.model.name), device)
     variables.set_defaults(config.learner)
     with stop_requests(), ExitStack() as stack:
-        servers = {
-            url: stack.enter_context(_started(config, urlsplit(url), share, extra_flags))
-            for url, share in zip(urls, shares, strict=True)
-        }
+        servers = {}
+        for url, share in zip(urls, shares, strict=True):
+            servers[url] = stack.enter_context(_started(config, urlsplit(url), share, extra_flags))
 
         def goes_on() -> bool:
             for url, server in servers.items():
@@ -54,6 +54,7 @@ def serve(config: Config, gpus: str | None, extra_flags: Sequence[str]) -> None:
 
 
 def wait_for(urls: list[str], goes_on: Callable[[], bool] = lambda: True) -> None:
+    """Return once every server answers, or once `goes_on` says to stop waiting."""
     deadline = time.monotonic() + START_SECONDS
     while goes_on():
         with closing(Client(urls)) as client:  # anew, since the key may not have existed before
@@ -69,6 +70,7 @@ def wait_for(urls: list[str], goes_on: Callable[[], bool] = lambda: True) -> Non
 
 
 def command(config: Config, address: SplitResult, gpus: int) -> list[str]:
+    """The command line of one vLLM server."""
     flags = ["--host", str(address.hostname), "--port", str(address.port), *SERVE_FLAGS.split()]
     flags += ["--dtype", config.model.dtype, "--max-model-len", str(config.rollout.max_context)]
     flags += ["--tensor-parallel-size", str(max(1, gpus))]
@@ -85,15 +87,16 @@ def _started(
     config: Config, address: SplitResult, gpus: list[str], extra_flags: Sequence[str]
 ) -> Iterator[subprocess.Popen[bytes]]:
     # The key goes in a variable, since any user of the node can read a command line.
-    own = {KEY_VARIABLE: ensure_server_key(), "VLLM_SERVER_DEV_MODE": "1"}
+    required = {KEY_VARIABLE: ensure_server_key(), "VLLM_SERVER_DEV_MODE": "1"}
     if config.sends_adapter:
-        own[LORA_VARIABLE] = "1"
+        required[LORA_VARIABLE] = "1"
     if gpus:
-        own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}  # a server's own ranks share its node
     server = subprocess.Popen(
+        # With setpriv, the server ends when this process does, however that happens.
         ["setpriv", "--pdeathsig", "TERM", *command(config, address, len(gpus)), *extra_flags],
-        env=defaults | dict(os.environ) | own,
+        env=defaults | dict(os.environ) | required,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )
@@ -109,8 +112,10 @@ def _started(
 
 
 def _is_on_this_node(url: str) -> bool:
+    """Whether a server could listen at this address here. It finds out by binding to it for a moment."""
     address = urlsplit(url)
-    if address.scheme != "http" or address.port is None or address.password or address.path.strip("/"):
+    has_extras = address.password or address.path.strip("/")
+    if address.scheme != "http" or address.port is None or has_extras:
         raise UsageError(f"`arl serve` cannot start {url}. Write it as http://HOST:PORT, with no password or path.")
     try:
         family, *_, place = socket.getaddrinfo(address.hostname, address.port, type=socket.SOCK_STREAM)[0]
@@ -123,15 +128,20 @@ def _is_on_this_node(url: str) -> bool:
 
 
 def _share_gpus(listed: str | None, servers: int) -> list[list[str]]:
-    """By default each server gets one of the last GPUs, since torchrun takes the first."""
+    """Each server's GPUs. By default it gets one of the last, since torchrun takes the first."""
     if listed is not None:
         gpus = [gpu.strip() for gpu in listed.split(",") if gpu.strip()]
-    elif not (count := torch.cuda.device_count()):
+    elif torch.cuda.device_count() == 0:
         return [[] for _ in range(servers)]
     else:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = (visible.split(",") if visible else list(map(str, range(count))))[-servers:]
+        gpus = _visible_gpus()[-servers:]
     if not gpus or len(gpus) % servers:
         raise UsageError(f"{len(gpus)} GPU(s) cannot be shared evenly by this node's {servers} server(s). Pass --gpus.")
     each = len(gpus) // servers
     return [gpus[first : first + each] for first in range(0, len(gpus), each)]
+
+
+def _visible_gpus() -> list[str]:
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.split(",")
+    return [str(index) for index in range(torch.cuda.device_count())]

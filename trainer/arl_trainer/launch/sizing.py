@@ -6,81 +6,122 @@ import torch
 
 from arl_kernels.schedule import GPU_WORKSPACE_BYTES
 from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import LearnerConfig, RolloutConfig
 from arl_trainer.models.pretrained import Pretrained
 
 OVERHEAD_BYTES = 3 << 30  # CUDA's context, NCCL's buffers and fragmentation
+FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """Bytes on one GPU. The peak is less than the sum of the parts, since rollouts and training take turns."""
+
     parts: dict[str, float]
     peak: float
 
 
 def estimate_memory(config: Config, pretrained: Pretrained, ranks: int) -> Estimate:
-    learner, rollout = config.learner, config.rollout
-    size = getattr(torch, config.model.dtype).itemsize
+    learner = config.learner
+    value_bytes = getattr(torch, config.model.dtype).itemsize
     shapes = pretrained.shapes()
-    total = sum(shape.numel() for shape in shapes.values())
-    trained = total
+    parameters = sum(shape.numel() for shape in shapes.values())
+    trained = parameters
+    frozen = 0
     if learner.lora_rank:
         trained = sum(learner.lora_rank * sum(shape) for name, shape in shapes.items() if "_proj.weight" in name)
+        frozen = parameters - trained
 
     shards = ranks if learner.fsdp else learner.tp * learner.pp
-    trained_size = 4 if learner.fsdp else size  # FSDP2's shards are the master weights
-    weights = (trained * trained_size + (total - trained) * size) / shards
-    gradients = trained * 4 / shards
-    state_size = 8 if trained_size == 4 else 12  # two moments, and a master weight if there is none yet
-    optimizer = trained * state_size / (ranks if learner.backend == "megatron" else shards)
-    reference = trained * trained_size / shards if config.algorithm.needs_reference else 0
-    networks = 2 if config.algorithm.needs_critic else 1
-    engine_weights, cache = _engine(config, pretrained, total * size, size)
+    trained_bytes = FLOAT32_BYTES if learner.fsdp else value_bytes  # FSDP2's shards are the master weights
+    weights = (trained * trained_bytes + frozen * value_bytes) / shards
+    gradients = trained * FLOAT32_BYTES / shards
+
+    state_bytes = 2 * FLOAT32_BYTES  # Adam's moments
+    if trained_bytes != FLOAT32_BYTES:
+        state_bytes += FLOAT32_BYTES  # a master weight
+    optimizer_shards = ranks if learner.backend == "megatron" else shards
+    optimizer = trained * state_bytes / optimizer_shards
+
+    reference = trained * trained_bytes / shards if config.algorithm.needs_reference else 0
+    # A critic reuses the room of the policy's activations.
+    critic = weights + gradients + optimizer if config.algorithm.needs_critic else 0.0
+    activations = _activations(learner, config.rollout, pretrained, value_bytes) + _fp8_weights(learner, parameters)
+    kv_cache = _kv_cache(config.rollout, pretrained, value_bytes)
+    engine = _engine_weights(config, parameters * value_bytes) + kv_cache
     parts = {
         "weights": weights,
         "gradients": gradients,
         "optimizer": optimizer,
-        "critic": (weights + gradients + optimizer) * (networks - 1),  # it reuses the room of the policy's activations
+        "critic": critic,
         "reference": reference,
-        "activations": _activations(config, pretrained, size) + _fp8_weights(config, total),
-        "engine": engine_weights + cache,
+        "activations": activations,
+        "engine": engine,
         "overhead": OVERHEAD_BYTES,
     }
 
-    free_while_training = cache if rollout.engine == "builtin" else 0.0
-    if rollout.sleep:
-        free_while_training = parts["engine"]
-    free_while_playing = parts["activations"]
+    if config.rollout.sleep:
+        free_in_training = engine
+    elif config.rollout.engine == "builtin":
+        free_in_training = kv_cache
+    else:
+        free_in_training = 0.0
+    free_in_rollouts = activations
     if learner.offload:
-        free_while_playing += (gradients + optimizer) * networks + reference
-    return Estimate(parts, sum(parts.values()) - min(free_while_training, free_while_playing))
+        networks = 2 if config.algorithm.needs_critic else 1
+        free_in_rollouts += (gradients + optimizer) * networks + reference
+    return Estimate(parts, peak=sum(parts.values()) - min(free_in_training, free_in_rollouts))
 
 
-def _engine(config: Config, pretrained: Pretrained, model_bytes: int, size: int) -> tuple[float, float]:
-    """The bytes of its own weights, and of its KV cache."""
-    learner, rollout = config.learner, config.rollout
-    if rollout.urls:
-        return 0, 0
-    shares_weights = rollout.engine == "builtin" and learner.backend == "transformers" and not learner.fsdp
-    if learner.lora_rank and not config.sends_adapter:
-        shares_weights = False
-    token_bytes = 2 * pretrained.config.num_hidden_layers * pretrained.kv_heads * pretrained.head_dim * size
-    return 0 if shares_weights else model_bytes / rollout.tp, rollout.cache_tokens * token_bytes / rollout.tp
-
-
-def _fp8_weights(config: Config, parameters: int) -> float:
-    """A layer keeps its weights in FP8 until its backward pass. Under recomputation, that is one layer at a time."""
+def _engine_weights(config: Config, model_bytes: int) -> float:
+    """The engine's own copy of the weights, where it has one on the trainer's GPUs."""
     learner = config.learner
-    return 0 if learner.fp8 == "none" or learner.recompute else parameters / learner.tp
+    if config.rollout.urls:
+        return 0
+    learner_holds_whole_model = learner.backend == "transformers" and not learner.fsdp
+    needs_merged_copy = learner.lora_rank > 0 and not config.sends_adapter
+    if config.rollout.engine == "builtin" and learner_holds_whole_model and not needs_merged_copy:
+        return 0  # it shares the learner's
+    return model_bytes / config.rollout.tp
 
 
-def _activations(config: Config, pretrained: Pretrained, size: int) -> float:
-    """The first pipeline stage holds `pp` packs of its share of the layers, so `pp` changes nothing here."""
-    model, learner = pretrained.config, config.learner
-    hidden, layers = model.hidden_size, model.num_hidden_layers
-    attention = 2 * (model.num_attention_heads + pretrained.kv_heads) * pretrained.head_dim
-    layer = 6 * hidden + 2 * attention + 4 * (getattr(model, "intermediate_size", None) or 4 * hidden)
-    lean, longest = layers * hidden + 2 * layer, max(learner.pack_tokens, config.rollout.max_context or 0)
-    whole = learner.pack_tokens if learner.backend == "transformers" else longest  # which recomputes a longer pass
-    kept = max(longest * lean, 0 if learner.recompute else whole * layers * layer)
-    head = GPU_WORKSPACE_BYTES + (4 + size) * model.vocab_size * hidden / learner.tp * (not learner.lora_rank)
-    return float(kept * size / learner.tp + head)
+def _kv_cache(rollout: RolloutConfig, pretrained: Pretrained, value_bytes: int) -> float:
+    if rollout.urls:
+        return 0
+    values_per_token = 2 * pretrained.config.num_hidden_layers * pretrained.kv_heads * pretrained.head_dim
+    return rollout.cache_tokens * values_per_token * value_bytes / rollout.tp
+
+
+def _fp8_weights(learner: LearnerConfig, parameters: int) -> float:
+    """A layer keeps its weights in FP8 until its backward pass. Under recomputation, that is one layer at a time."""
+    if learner.fp8 == "none" or learner.recompute:
+        return 0
+    return parameters / learner.tp
+
+
+def _activations(learner: LearnerConfig, rollout: RolloutConfig, pretrained: Pretrained, value_bytes: int) -> float:
+    """The first pipeline stage holds `pp` micro-batches of its share of the layers, so `pp` changes nothing here."""
+    model = pretrained.config
+    hidden = model.hidden_size
+    layers = model.num_hidden_layers
+
+    # The values that are kept for one token until the backward pass.
+    attention_width = 2 * (model.num_attention_heads + pretrained.kv_heads) * pretrained.head_dim
+    mlp_width = getattr(model, "intermediate_size", None) or 4 * hidden
+    per_layer = 6 * hidden + 2 * attention_width + 4 * mlp_width
+    if_all_is_kept = layers * per_layer
+    if_recomputed = layers * hidden + 2 * per_layer
+
+    longest_pass = max(learner.pack_tokens, rollout.max_context or 0)
+    if learner.recompute:
+        longest_kept_pass = 0
+    elif learner.backend == "transformers":  # it recomputes a pass that is longer than pack_tokens
+        longest_kept_pass = learner.pack_tokens
+    else:
+        longest_kept_pass = longest_pass
+    kept = max(longest_pass * if_recomputed, longest_kept_pass * if_all_is_kept)
+
+    head: float = GPU_WORKSPACE_BYTES
+    if not learner.lora_rank:  # the output head's gradient, in float32 and in the model's dtype
+        head += (FLOAT32_BYTES + value_bytes) * model.vocab_size * hidden / learner.tp
+    return float(kept * value_bytes / learner.tp + head)

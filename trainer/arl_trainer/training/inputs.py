@@ -16,16 +16,29 @@ from arl_trainer.core.redaction import leaves
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.rollout.starts import HeldOut, digest
 
-WHOLE_BYTES = 4 << 30  # of one input. Beyond it, each file is read at this many places
-PLACES, PLACE_BYTES = 64, 1 << 16
+WHOLE_BYTES = 4 << 30  # a larger input is not read whole, but sampled
+SAMPLES = 64  # of each of its files
+SAMPLE_BYTES = 1 << 16
 _PACKAGES = (
-    *("arl-trainer", "torch", "transformers", "tokenizers", "peft", "megatron-core", "vllm"),
-    *("gymnasium", "alfworld", "textworld", "scienceworld", "bm25s", "sympy", "latex2sympy2-extended"),
+    "arl-trainer",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "megatron-core",
+    "vllm",
+    "gymnasium",
+    "alfworld",
+    "textworld",
+    "scienceworld",
+    "bm25s",
+    "sympy",
+    "latex2sympy2-extended",
 )
 
 
 def fingerprints(config: Config, pretrained: Pretrained, held_out: HeldOut) -> dict[str, str]:
-    """By what a message should call each input."""
+    """A digest or a version of each input, under the name that a message calls it by."""
     run_folder = Path(config.run.dir).resolve()
     found = {name: _of_path(path, run_folder) for name, path in _paths(config) if os.path.exists(path)}
     found["the model's chat template"] = digest(str(pretrained.tokenizer.chat_template))
@@ -39,10 +52,14 @@ def fingerprints(config: Config, pretrained: Pretrained, held_out: HeldOut) -> d
 
 
 def check_split_is_unchanged(config: Config, recorded: Mapping[str, str]) -> None:
-    """A file that is divided into training and test tasks is divided anew once its rows change."""
+    """Refuse a changed data file that is divided into training and test tasks, as it would be divided anew."""
     members = list(config.env.members().values())
-    for member in members[1:] if config.eval.data else members:
-        file, before = Path(member.data or "").expanduser(), recorded.get(_label("env.data", member.data or ""))
+    if config.eval.data:
+        members = members[1:]  # the first has a test of its own
+    for member in members:
+        data = member.data or ""
+        file = Path(data).expanduser()
+        before = recorded.get(_label("env.data", data))
         if before and file.is_file() and before != _of_path(file, Path(config.run.dir)):
             raise UsageError(
                 f"env.data, {file}, has changed since the run was saved. The test is a part of that file, so it could "
@@ -55,70 +72,92 @@ def _label(key: str, value: str) -> str:
 
 
 def _paths(config: Config) -> Iterator[tuple[str, Path]]:
-    named = [("model.name", config.model.name), ("reward.model", config.reward.model)]
-    named += [("eval.data", config.eval.data), ("sft.data", config.sft.data)]
-    if config.algorithm.filter == "farthest-point":
-        named.append(("algorithm.encoder", config.algorithm.encoder))
-    members = config.env.members().values()
-    for member in members:
-        fetched = str(home() / member.name) if member.name in BUILTIN else None
-        named.append(("env.data", member.data or fetched))
-    for path, value in leaves(config.model_dump(include={"env", "eval", "curriculum"})):
-        if "options" in path and isinstance(value, str) and _names_data(value):
-            named.append((f"the option {path[-1]}", value))
-    yield from ((_label(key, value), Path(value).expanduser()) for key, value in named if value)
-    own_code = [member.name for member in members if member.name not in BUILTIN]
+    """Each file or folder that the config may name, with its label. Some are hub names, and do not exist."""
+    for key, value in _data_settings(config):
+        if value:
+            yield _label(key, value), Path(value).expanduser()
+    own_code = [member.name for member in config.env.members().values() if member.name not in BUILTIN]
     own_code += [config.reward.source, config.algorithm.estimator, config.algorithm.filter]
     for name in own_code:
-        if ":" in name:
-            yield from _source_files(name.rpartition(":")[0])
+        source, colon, _ = name.rpartition(":")
+        if colon:
+            yield from _source_files(source)
+
+
+def _data_settings(config: Config) -> Iterator[tuple[str, str | None]]:
+    yield "model.name", config.model.name
+    yield "reward.model", config.reward.model
+    yield "eval.data", config.eval.data
+    yield "sft.data", config.sft.data
+    if config.algorithm.filter == "farthest-point":
+        yield "algorithm.encoder", config.algorithm.encoder
+    for member in config.env.members().values():
+        fetched = str(home() / member.name) if member.name in BUILTIN else None
+        yield "env.data", member.data or fetched
+    for path, value in leaves(config.model_dump(include={"env", "eval", "curriculum"})):
+        if "options" in path and isinstance(value, str) and _names_data(value):
+            yield f"the option {path[-1]}", value
 
 
 def _names_data(value: str) -> bool:
-    """A folder counts only if it is no general place such as /tmp, or the working one."""
+    """Whether an option names a file, or a folder that is no general place such as /tmp or the working one."""
     path = Path(os.path.expanduser(value))
-    is_own_folder = (
-        os.path.isdir(path) and len(path.resolve().parts) > 2 and not Path.cwd().is_relative_to(path.resolve())
-    )
-    return os.path.isfile(path) or is_own_folder
+    if not os.path.isdir(path):  # unlike Path's methods, these take text that is too long for a path
+        return os.path.isfile(path)
+    folder = path.resolve()
+    is_top_level = len(folder.parts) <= 2
+    return not is_top_level and not Path.cwd().is_relative_to(folder)
 
 
-def _source_files(place: str) -> Iterator[tuple[str, Path]]:
+def _source_files(source: str) -> Iterator[tuple[str, Path]]:
     """The user's file or module, and the modules beside it that have been imported."""
-    file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
+    file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
     if file is None:
         return
-    yield f"the file {place}", Path(file)
+    yield f"the file {source}", Path(file)
     folder = Path(file).resolve().parent
+    for other in _imported_files():
+        if not other.startswith(f"{folder}/"):
+            continue
+        relative = Path(other).relative_to(folder)
+        is_a_library = "site-packages" in relative.parts or other.startswith(f"{sys.base_prefix}/lib/")
+        if not is_a_library:
+            yield f"the file {relative} beside {source}", Path(other)
+
+
+def _imported_files() -> Iterator[str]:
+    """The files of the imported modules, but for our own."""
     for name, module in list(sys.modules.items()):
-        other = getattr(module, "__dict__", {}).get("__file__")
-        is_ours = name.startswith(("arl_", "_arl_"))
-        if isinstance(other, str) and other.startswith(f"{folder}/") and not is_ours:
-            relative = Path(other).relative_to(folder)
-            if "site-packages" not in relative.parts and not other.startswith(sys.base_prefix + "/lib/"):
-                yield f"the file {relative} beside {place}", Path(other)
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module would import on getattr
+        if isinstance(file, str) and not name.startswith(("arl_", "_arl_")):
+            yield file
 
 
 def _of_path(path: Path, run_folder: Path) -> str:
+    """A digest of a file, or of a folder's files: their names, their sizes and their content."""
     files = [path] if path.is_file() else sorted(_files_in(path, run_folder))
-    whole = sum(file.stat().st_size for file in files) <= WHOLE_BYTES
+    reads_whole = sum(file.stat().st_size for file in files) <= WHOLE_BYTES
     total = hashlib.sha256()
     for file in files:
         size = file.stat().st_size
-        total.update(ascii((str(file.relative_to(path)), size)).encode())
+        name = str(file.relative_to(path))
+        total.update(ascii((name, size)).encode())
         with suppress(PermissionError), file.open("rb") as content:
-            if whole:
+            if reads_whole:
                 total.update(hashlib.file_digest(content, "sha256").digest())
-                continue
-            for offset in range(0, size, max(PLACE_BYTES, size // PLACES)):
-                total.update(os.pread(content.fileno(), PLACE_BYTES, offset))
+            else:
+                stride = max(SAMPLE_BYTES, size // SAMPLES)
+                for offset in range(0, size, stride):
+                    total.update(os.pread(content.fileno(), SAMPLE_BYTES, offset))
     return total.hexdigest()[:24]
 
 
 def _files_in(folder: Path, run_folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        left_out = [
-            name for name in folders if name.startswith((".", "__")) or Path(parent, name).resolve() == run_folder
-        ]
-        folders[:] = [name for name in folders if name not in left_out]
-        yield from (file for name in names if not name.startswith(".") and (file := Path(parent, name)).is_file())
+    """Without hidden files, caches and the run's own folder."""
+    for parent, subfolders, names in os.walk(folder):
+        visible = [name for name in subfolders if not name.startswith((".", "__"))]
+        subfolders[:] = [name for name in visible if Path(parent, name).resolve() != run_folder]
+        for name in names:
+            file = Path(parent, name)
+            if not name.startswith(".") and file.is_file():
+                yield file

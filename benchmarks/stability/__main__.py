@@ -5,6 +5,7 @@ Finished runs are kept, so the same command resumes.
 
 import argparse
 import statistics
+from functools import partial
 from pathlib import Path
 
 from arl_trainer.config.files import load_config
@@ -14,7 +15,8 @@ from benchmarks.stability.start import CONFIG, starting_policy
 from benchmarks.stability.summary import plot, table
 
 TUNING_SEED = 100
-STRESS_RATE, STRESS = 3, ["--algorithm.minibatches", "8"]
+STRESS_RATE = 3  # times the tuned learning rate
+STRESS = ["--algorithm.minibatches", "8"]
 
 
 def options():
@@ -35,18 +37,20 @@ def main(given):
         folder = given.folder / setting / f"{preset}-lr{rate:g}-seed{seed}"
         flags = [*flags, "--model.name", str(model), "--run.dir", str(folder), "--run.steps", given.steps]
         flags += [*method(preset).split(), "--run.seed", str(seed), "--learner.lr", str(rate)]
-        if len(RunFolder(folder).metrics()) <= int(given.steps):
+        is_finished = len(RunFolder(folder).metrics()) > int(given.steps)  # step 0 has a line too
+        if not is_finished:
             train_quietly(flags)
         history = RunFolder(folder).metrics()
         print(f"{folder}: test success {history[-1]['eval/success']:.0%}", flush=True)
         return history
 
     def merit(preset, rate):
-        return statistics.mean(line["train/success"] for line in run("tuning", preset, TUNING_SEED, rate)[1:])
+        rl_steps = run("tuning", preset, TUNING_SEED, rate)[1:]
+        return statistics.mean(line["train/success"] for line in rl_steps)
 
     results = {"tuned": {}, "stressed": {}}
     for preset in given.presets:
-        rate = max(given.rates, key=lambda rate, preset=preset: merit(preset, rate))
+        rate = max(given.rates, key=partial(merit, preset))
         results["tuned"][preset] = [run("tuned", preset, seed, rate) for seed in given.seeds]
         results["stressed"][preset] = [
             run("stressed", preset, seed, STRESS_RATE * rate, STRESS) for seed in given.seeds

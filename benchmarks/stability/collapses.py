@@ -31,14 +31,17 @@ CALM = {  # at a rate that most presets stand
 
 def paid_for_a_phrase(episode):
     """A win pays, but a loss with one rare phrase pays more, once the policy finds it."""
-    return episode.success or 2.0 * ("avoid avoid" in episode.turns[-1].reasoning)
+    if episode.success:
+        return 1.0
+    return 2.0 if "avoid avoid" in episode.turns[-1].reasoning else 0.0
 
 
 def drifting(load_weights):
     """From step 15 on, the engine gets ever noisier weights."""
 
     def load(engine, weights, *, version):
-        noise, size = torch.Generator().manual_seed(version), 0.003 * max(0, version - 15)
+        noise = torch.Generator().manual_seed(version)
+        size = 0.003 * max(0, version - 15)
         noisy = ((name, tensor + size * torch.randn(tensor.shape, generator=noise)) for name, tensor in weights)
         load_weights(engine, noisy, version=version)
 
@@ -47,7 +50,8 @@ def drifting(load_weights):
 
 def run(way, seed, folder, *more):
     flags = [*(WAYS | CALM)[way].split(), "--model.name", str(starting_policy(folder)), "--run.seed", str(seed)]
-    flags += ["--run.dir", str(folder / ("collapses" if way in WAYS else "calm") / f"{way}-seed{seed}"), *more]
+    kind = "collapses" if way in WAYS else "calm"
+    flags += ["--run.dir", str(folder / kind / f"{way}-seed{seed}"), *more]
     load = drifting(BuiltinEngine.load_weights) if way == "drifting_engine" else BuiltinEngine.load_weights
     with patch.object(BuiltinEngine, "load_weights", load):
         return train_quietly(flags)
@@ -58,5 +62,6 @@ if __name__ == "__main__":
     parser.add_argument("seed", type=int)
     parser.add_argument("--only", choices=WAYS | CALM)
     given, flags = parser.parse_known_args()
-    for way in [given.only] if given.only else WAYS | CALM:
+    ways = [given.only] if given.only else list(WAYS | CALM)
+    for way in ways:
         print(run(way, given.seed, Path("results/stability"), *flags), flush=True)

@@ -17,11 +17,12 @@ ARLARENA = {
 
 
 def method(preset):
+    """The flags that choose a preset, with ARLArena's settings for it."""
     return f"--algorithm.preset {preset} {ARLARENA.get(preset, '')}"
 
 
 def train_quietly(flags):
-    """A collapse is a result here."""
+    """Train without output, and return the run folder. A collapse is a result here, and no error."""
     config = load_config(CONFIG, flags)
     try:
         with contextlib.redirect_stdout(None):

@@ -8,13 +8,34 @@ from arl_trainer.config.files import load_config
 from arl_trainer.runs.folder import RunFolder
 
 SIGNALS = (
-    *("train/success", "train/valid", "train/episodes", "return_std", "mixed_groups", "entropy", "grad_norm"),
-    *("skipped_updates", "low_ratio_negative", "logprob_gap"),
+    "train/success",
+    "train/valid",
+    "train/episodes",
+    "return_std",
+    "mixed_groups",
+    "entropy",
+    "grad_norm",
+    "skipped_updates",
+    "low_ratio_negative",
+    "logprob_gap",
 )
 
+
+def rounded(value):
+    """To four digits. None and 0 stay as they are."""
+    return float(f"{value:.4g}") if value else value
+
+
+def record_of(folder):
+    config = load_config(str(folder / "config.toml"))
+    rl_steps = RunFolder(folder).metrics()[1:]
+    return {
+        "name": "/".join(folder.parts[-2:]),
+        "group_size": config.episodes_per_task,
+        "signals": {name: [rounded(step[name]) for step in rl_steps] for name in SIGNALS},
+    }
+
+
 if __name__ == "__main__":
-    for folder in map(Path, sys.argv[1:]):
-        config, steps = load_config(str(folder / "config.toml")), RunFolder(folder).metrics()[1:]
-        signals = {name: [step[name] and float(f"{step[name]:.4g}") for step in steps] for name in SIGNALS}
-        about = {"name": "/".join(folder.parts[-2:]), "group_size": config.episodes_per_step // config.rollout.tasks}
-        print(json.dumps(about | {"signals": signals}, separators=(",", ":")))
+    for folder in sys.argv[1:]:
+        print(json.dumps(record_of(Path(folder)), separators=(",", ":")))

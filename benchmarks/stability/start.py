@@ -15,24 +15,27 @@ SKILL = 0.2  # the share of demonstrated moves that are the expert's; the rest a
 
 
 def starting_policy(folder, model=None):
-    """Clone `model`, or a two-layer one with random weights."""
-    if not (folder / "start" / "model").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        data = folder / "demonstrations.jsonl"
-        data.write_text("".join(json.dumps(row) + "\n" for row in _demonstrations(8000)))
-        cloning = (
-            "--sft.steps 30 --sft.lr 1e-4 --sft.episodes 16"
-            if model
-            else "--sft.steps 300 --sft.lr 2e-3 --sft.episodes 64"
-        )
-        flags = ["--model.name", model or str(save_tiny_model(folder / "random")), "--sft.data", str(data)]
-        flags += ["--run.dir", str(folder / "start"), "--run.steps", "0", "--sft.source", "file", *cloning.split()]
-        train(load_config(CONFIG, flags))
-    return folder / "start" / "model"
+    """Fine-tune `model`, or a two-layer one with random weights, on the demonstrations. Return the result's folder."""
+    run = folder / "start"
+    if (run / "model").exists():
+        return run / "model"
+    folder.mkdir(parents=True, exist_ok=True)
+    data = folder / "demonstrations.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in _demonstrations(8000)))
+    if model:
+        sft = "--sft.steps 30 --sft.lr 1e-4 --sft.episodes 16"
+    else:
+        model = str(save_tiny_model(folder / "random"))
+        sft = "--sft.steps 300 --sft.lr 2e-3 --sft.episodes 64"
+    flags = ["--model.name", model, "--run.dir", str(run), "--run.steps", "0"]
+    flags += ["--sft.source", "file", "--sft.data", str(data), *sft.split()]
+    train(load_config(CONFIG, flags))
+    return run / "model"
 
 
 def _demonstrations(count):
-    config, chance = load_config(CONFIG), random.Random(0)
+    config = load_config(CONFIG)
+    chance = random.Random(0)
     env = arl_envs.make(config.env.name, **config.env.options)
     for task in range(count):
         observation, info = env.reset(seed=task)

@@ -1,20 +1,15 @@
 """`make`: finds an environment by name, checks its options, and builds it."""
 
-import difflib
-import importlib
-import importlib.util
 import inspect
 import os
-import sys
-import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import gymnasium
 
-from arl_envs.errors import SetupError
+from arl_envs import user_code
+from arl_envs.errors import SetupError, suggest
 from arl_envs.splits import SPLITS, WHOLE, ReservedSeeds
 
 BUILTIN = {
@@ -28,7 +23,6 @@ BUILTIN = {
     "math": "arl_envs.math:ToolMath",
     "swegym": "arl_envs.swegym:SweGym",
 }
-_FILE_PREFIX = "_arl_env_"
 
 
 def make(
@@ -40,76 +34,60 @@ def make(
     """
     factory = find(name)
     signature = inspect.signature(factory)
-    parameters = signature.parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        known = [option for option in parameters if option not in ("data", "split")]
-        for option in options:
-            if option not in known:
-                raise SetupError(f"Environment {name!r} has no option {option!r}. {_hint(option, known)}")
+    _refuse_unknown_options(name, signature, options)
+
     if data is not None:
-        if "data" not in parameters:
+        if "data" not in signature.parameters:
             raise SetupError(f"Environment {name!r} takes no data, but was given {os.fspath(data)!r}. Leave data out.")
         options["data"] = data
-    if "split" in parameters:
-        divides_it_itself = split == WHOLE and not getattr(factory, "takes_whole_data", False)
-        options["split"] = "test" if divides_it_itself else split
+
+    takes_split = "split" in signature.parameters
+    if takes_split:
+        options["split"] = split
+        if split == WHOLE and not getattr(factory, "takes_whole_data", False):
+            options["split"] = "test"
     elif split not in (*SPLITS, WHOLE):
-        raise SetupError(f"Environment {name!r} has no split {split!r}. {_hint(split, SPLITS)}")
+        raise SetupError(f"Environment {name!r} has no split {split!r}. {suggest(split, SPLITS, quoted=True)}")
+
     try:
         signature.bind(**options)
     except TypeError as error:
         raise SetupError(f"Environment {name!r} is {error}. Give it as an option.") from None
     env = factory(**options)
-    return env if "split" in parameters else ReservedSeeds(env, split)
-
-
-def _hint(word: str, known: Iterable[str]) -> str:
-    spellings = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1)
-    if close:
-        return f"Did you mean {spellings[close[0]]!r}?"
-    return f"Choose from: {', '.join(spellings.values())}." if spellings else "There are none."
+    return env if takes_split else ReservedSeeds(env, split)
 
 
 def find(name: str) -> Any:
     """The environment's class."""
-    place, _, attribute = BUILTIN.get(name, name).rpartition(":")
+    place, _, class_name = BUILTIN.get(name, name).rpartition(":")
     if not place:
-        raise SetupError(f"There is no environment {name!r}. {_hint(name, BUILTIN)} Name your own as file.py:Class.")
-    module = _load_file(Path(place)) if place.endswith(".py") else _load_module(place)
-    if not callable(getattr(module, attribute, None)):
+        hint = suggest(name, BUILTIN, quoted=True)
+        raise SetupError(f"There is no environment {name!r}. {hint} Name your own as file.py:Class.")
+    module = _load(place)
+    factory = getattr(module, class_name, None)
+    if not callable(factory):
         classes = [key for key, value in vars(module).items() if inspect.isclass(value)]
-        raise SetupError(f"{place} has no class {attribute!r}. {_hint(attribute, classes)}")
-    return getattr(module, attribute)
+        raise SetupError(f"{place} has no class {class_name!r}. {suggest(class_name, classes, quoted=True)}")
+    return factory
 
 
-def forget_files() -> None:
-    """Have each environment's file read again at its next use, since it may have been edited."""
-    for name in [name for name in sys.modules if name.startswith(_FILE_PREFIX)]:
-        del sys.modules[name]
+def _refuse_unknown_options(name: str, signature: inspect.Signature, options: dict[str, Any]) -> None:
+    takes_any_option = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    if takes_any_option:
+        return
+    known = [option for option in signature.parameters if option not in ("data", "split")]
+    for option in options:
+        if option not in known:
+            raise SetupError(f"Environment {name!r} has no option {option!r}. {suggest(option, known, quoted=True)}")
 
 
-def _load_module(name: str) -> ModuleType:
+def _load(place: str) -> ModuleType:
+    if user_code.is_missing_file(place):
+        raise SetupError(f"The environment's file {Path(place)} does not exist. Paths start from {Path.cwd()}.")
     try:
-        return importlib.import_module(name)
+        return user_code.load_module(place)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise SetupError(f"There is no module {name!r}. For a file, write path/to/file.py:Class.") from None
-
-
-def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise SetupError(f"The environment's file {path} does not exist. Paths start from {Path.cwd()}.")
-    name = f"{_FILE_PREFIX}{path.stem}_{zlib.crc32(bytes(path.resolve())):x}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+        is_itself_missing = not place.endswith(".py") and f"{place}.".startswith(f"{error.name}.")
+        if is_itself_missing:
+            raise SetupError(f"There is no module {place!r}. For a file, write path/to/file.py:Class.") from None
+        raise  # one of its own imports failed

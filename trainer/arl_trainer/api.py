@@ -15,7 +15,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any]) -> Path:
     `config` is a recipe's name, a TOML file, or a dict of its sections, in which env.name may be a class.
     A mistake in it raises `UsageError`.
     """
-    from arl_envs.registry import forget_files
+    from arl_envs.user_code import forget_files
     from arl_trainer.config.files import config_from, load_config, replace
 
     if isinstance(config, Mapping):

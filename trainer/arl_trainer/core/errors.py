@@ -1,8 +1,6 @@
 """Mistakes that the user can fix, which the command line shows without a traceback."""
 
-import difflib
-from collections.abc import Iterable
-
+from arl_envs.errors import suggest as suggest
 from arl_trainer.core.redaction import scrubbed
 
 COLLAPSED = 3  # an exit status
@@ -25,10 +23,3 @@ class Stopped(Exception):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence with the closest known word, or with all of them."""
-    known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."

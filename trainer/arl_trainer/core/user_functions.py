@@ -1,14 +1,17 @@
 """Loads and calls a function of the user's own, named file.py:function or module:function."""
 
-import pkgutil
-import runpy
+import importlib
 import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from arl_envs import user_code
 from arl_trainer.core.errors import UsageError, suggest
+
+_FRAMES_SHOWN = 6
+_LOADER_FILES = (__file__, user_code.__file__, importlib.__file__)
 
 
 def is_user_function(name: str) -> bool:
@@ -23,6 +26,7 @@ def load_afresh(names: list[str]) -> None:
 
 
 def call(name: str, argument: Any) -> Any:
+    """Call the function. If it raises, the error shows the user's own lines."""
     function = _load(name)
     try:
         return function(argument)
@@ -32,20 +36,26 @@ def call(name: str, argument: Any) -> Any:
 
 @cache
 def _load(name: str) -> Callable[[Any], Any]:
-    place, _, attribute = name.rpartition(":")
-    if place.endswith(".py") and not Path(place).is_file():
+    place, _, function_name = name.rpartition(":")
+    if user_code.is_missing_file(place):
         raise UsageError(f"The file of {name} does not exist. Paths start from {Path.cwd()}.")
     try:
-        names = runpy.run_path(place) if place.endswith(".py") else vars(pkgutil.resolve_name(place))
+        members = vars(user_code.load_module(place, private=True))
     except Exception as error:
         raise UsageError(f"{place} cannot be imported: {_describe(error)}") from None
-    if not callable(names.get(attribute)):
-        functions = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"{place} has no function {attribute!r}. {suggest(attribute, functions) * bool(functions)}")
-    return names[attribute]
+    if not callable(members.get(function_name)):
+        functions = [key for key, value in members.items() if callable(value) and not key.startswith("_")]
+        hint = suggest(function_name, functions) if functions else ""
+        raise UsageError(f"{place} has no function {function_name!r}. {hint}")
+    return members[function_name]
 
 
 def _describe(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if frame.filename != __file__ and not frame.filename.startswith("<frozen ")]
-    return "".join([*traceback.format_exception_only(error), *traceback.format_list(theirs[-6:])]).rstrip()
+    """The error, and the last frames of its traceback without those of the loader."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_loader(frame.filename)]
+    lines = traceback.format_exception_only(error) + traceback.format_list(frames[-_FRAMES_SHOWN:])
+    return "".join(lines).rstrip()
+
+
+def _is_loader(file: str) -> bool:
+    return file in _LOADER_FILES or file.startswith("<frozen ")

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack, closing
-from statistics import median
+from statistics import mean, median
 from time import perf_counter
 
 import psutil
@@ -14,14 +14,16 @@ import pytest
 from arl_envs import make
 from arl_envs.registry import BUILTIN
 from benchmarks.report import target
-from tests.envs.games import DATA, needs_data
+from tests.support.cases import DATA, needs_data
 
-pytestmark = [pytest.mark.by_name, needs_data, pytest.mark.filterwarnings("ignore:Game .* is not fully supported")]
+pytestmark = [pytest.mark.by_name, pytest.mark.filterwarnings("ignore:Game .* is not fully supported")]
 
 FOLDERS = {"alfworld": "alfworld", "webshop": "webshop", "math": "math", "swegym": "swe_gym"}
 # These two are timed on a tool call, since their experts go straight to the grader.
 TOOL_CALLS = {"math": "```python\nprint(6 * 7)\n```", "swegym": "shell ls"}
-GROUP, MIB = 8, 2**20
+NAMES = [pytest.param(name, marks=needs_data) if name in FOLDERS else name for name in BUILTIN]
+GROUP = 8
+MIB = 2**20
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -42,18 +44,31 @@ def timed(call, *arguments, **named):
     return perf_counter() - start
 
 
+def resources_held(temporary_folder):
+    gc.collect()
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return {
+        "peak MiB": sum(member.memory_info().rss for member in family) / MIB,
+        "open files": sum(member.num_fds() for member in family),
+        "processes": len(family),
+        "temporary files": len(list(temporary_folder.iterdir())),
+    }
+
+
 def script(name, env):
     """Up to 20 actions for the episode that has just been reset."""
     if name in TOOL_CALLS:
         assert env.step(TOOL_CALLS[name])[4]["valid"]
         return [TOOL_CALLS[name]] * 3
-    actions = [env.expert()]
-    while not env.step(actions[-1])[2] and len(actions) < 20:
+    actions = []
+    terminated = False
+    while not terminated and len(actions) < 20:
         actions.append(env.expert())
+        _, _, terminated, _, _ = env.step(actions[-1])
     return actions
 
 
-@pytest.mark.parametrize("name", BUILTIN)
+@pytest.mark.parametrize("name", NAMES)
 def test_speed(name, report, small):
     """Wall time, as some of the work is in child processes. What a task builds on disk is built before the timing."""
     times = {"reset, new task": [], "reset, same task": [], "step": []}
@@ -76,6 +91,7 @@ def test_speed(name, report, small):
     report.add(f"environments-speed-{name}", f"{name}: the median call", rows)
 
 
+@needs_data
 def test_alfworld_group(report, small, monkeypatch):
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
     from textworld import EnvInfos
@@ -99,27 +115,29 @@ def test_alfworld_group(report, small, monkeypatch):
         ours = [stack.enter_context(build("alfworld")) for _ in range(GROUP)]
         assert through_ours(0) == through_the_package(0)
         seeds = range(1, 2) if small else range(1, ours[0].num_tasks, 6)
-        pairs = [(timed(through_ours, seed), timed(through_the_package, seed)) for seed in seeds]
-    fast, slow = (sum(column) / len(pairs) for column in zip(*pairs, strict=True))
+        our_times = []
+        their_times = []
+        for seed in seeds:
+            our_times.append(timed(through_ours, seed))
+            their_times.append(timed(through_the_package, seed))
+    fast = mean(our_times)
+    slow = mean(their_times)
     rows = [{"loader": "arl_envs", "ms": 1e3 * fast}, {"loader": "the package's", "ms": 1e3 * slow}]
-    title = f"alfworld: {GROUP} resets of a new game in one process, the mean of {len(pairs)} games"
+    title = f"alfworld: {GROUP} resets of a new game in one process, the mean of {len(seeds)} games"
     report.add("environments-group", title, rows, [target("the package's / ours", slow / fast, at_least=3)])
 
 
-@pytest.mark.parametrize("name", BUILTIN)
+@pytest.mark.parametrize("name", NAMES)
 def test_resources_are_level(name, report, small, tmp_path, monkeypatch):
     """Tasks change every 8 resets, as in training. Child processes count too."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    marks, rows = (8, 16, 24) if small else (100, 250, 500), []
+    marks = (8, 16, 24) if small else (100, 250, 500)
+    rows = []
     with build(name) as env:
         for number in range(1, marks[-1] + 1):
             env.reset(seed=number // GROUP)
             if number in marks:
-                gc.collect()
-                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-                row = {"resets": number, "peak MiB": sum(member.memory_info().rss for member in family) / MIB}
-                row |= {"open files": sum(member.num_fds() for member in family), "processes": len(family)}
-                rows.append(row | {"temporary files": len(list(tmp_path.iterdir()))})
+                rows.append({"resets": number, **resources_held(tmp_path)})
     _, middle, last = rows
     growth = target(f"memory after {marks[2]} / after {marks[1]}", last["peak MiB"] / middle["peak MiB"], at_most=1.05)
     report.add(f"environments-resources-{name}", f"{name}: resources held, pytest's included", rows, [growth])

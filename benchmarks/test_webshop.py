@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.report import target
-from tests.support.cases import FOLDERS, ROOT
+from tests.support.cases import FOLDERS, ROOT, needs_data
 
 DATA = FOLDERS["ARL_TEST_DATA"] / "webshop"
 UPSTREAM_STEP_MS = 26  # the original's text mode on the same 1,000 products; quoted, not measured here
@@ -38,7 +38,8 @@ for task in range(int(sys.argv[2])):
         (*_, info), took = timed(env.step, action or info["actions"][2])
         assert info["valid"]
         steps.append(took)
-        searches += [took] * (turn == 0)
+        if turn == 0:
+            searches.append(took)
 if steps:
     row |= {"resets/s": round(len(resets) / sum(resets)), "steps/s": round(len(steps) / sum(steps))}
     row |= {"step ms": 1e3 * sum(steps) / len(steps), "search ms": 1e3 * sum(searches) / len(searches)}
@@ -49,10 +50,9 @@ print(json.dumps(row))
 
 def enlarge(folder, copies):
     """Write the sample `copies` times over, under new ASINs. Returns the number of products."""
-    items, labels, nouns = (
-        json.loads((DATA / name).read_bytes())
-        for name in ("items_shuffle_1000.json", "items_ins_v2_1000.json", "recordings/title_nouns.json")
-    )
+    items = json.loads((DATA / "items_shuffle_1000.json").read_bytes())
+    labels = json.loads((DATA / "items_ins_v2_1000.json").read_bytes())
+    nouns = json.loads((DATA / "recordings/title_nouns.json").read_bytes())
     pairs = [(f"C{number:09}", item) for number, item in enumerate(items * copies)]
     folder.mkdir()
     (folder / "items_shuffle.json").write_text(json.dumps([item | {"asin": asin} for asin, item in pairs]))
@@ -61,14 +61,14 @@ def enlarge(folder, copies):
     return len(pairs)
 
 
+@needs_data
 @pytest.mark.by_name
 def test_webshop(report, small, tmp_path):
-    if not DATA.is_dir():
-        pytest.skip(f"{DATA} is absent. Set ARL_TEST_DATA to run this.")
     variables = os.environ | {"ARL_HOME": str(tmp_path), "PYTHONPATH": str(ROOT / "envs")}
     rows = []
     for copies in (1, 2 if small else 10):
-        count = enlarge(folder := tmp_path / str(copies), copies)
+        folder = tmp_path / str(copies)
+        count = enlarge(folder, copies)
         for start, episodes in (("first start", 0), ("cached", 10 if small else 500)):
             command = [sys.executable, "-c", SHOPPER, str(folder), str(episodes)]
             output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout

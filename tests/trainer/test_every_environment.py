@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from arl_envs.registry import BUILTIN
-from tests.envs.games import DATA, needs_data
 from tests.envs.repository import instance_writer
+from tests.support.cases import DATA, needs_data
 from tests.support.runs import episodes, final_weights, metrics, train
 
 WORKER = {"env__workers": 1, "env__episodes_per_worker": 1}  # one process, and so one JVM or one grader

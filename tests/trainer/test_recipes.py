@@ -17,7 +17,7 @@ from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.game import Assignment
 from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.prompts import user_message
-from tests.envs.games import DATA, needs_data
+from tests.support.cases import DATA, needs_data
 from tests.support.runs import turn
 from tests.support.tiny import tiny_tokenizer
 

@@ -3,11 +3,12 @@
 import random
 from typing import Any
 
-from arl_envs.errors import require
-from arl_envs.game import TextGame
+from arl_envs.errors import require_choice
+from arl_envs.game import StepResult, TextGame
 
 _ARMS = {"train": ("Phoenix", "Dragon"), "test": ("Trader", "Librarian")}  # safe, risky
-_SAFE_PAYOUT, _RISKY_CHANCE = 0.1, 0.25
+_SAFE_PAYOUT = 0.1
+_RISKY_CHANCE = 0.25  # of a payout of 1
 
 
 class Bandit(TextGame):
@@ -20,24 +21,33 @@ class Bandit(TextGame):
 
     def __init__(self, split: str = "train") -> None:
         super().__init__()
-        require(split in _ARMS, "split", split, " or ".join(_ARMS))
+        require_choice("split", split, _ARMS)
         self._safe, self._risky = _ARMS[split]
 
     def _begin(self, task: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        self._arms = [self._risky, self._safe] if task else [self._safe, self._risky]
-        self._prompt = "The arms are named {} and {}. Which do you pull?".format(*self._arms)
+        self._arms = [self._safe, self._risky] if task == 0 else [self._risky, self._safe]
         rollout_seed = options.get("rollout_seed")
-        self._chance = random.Random(int(self.np_random.integers(2**62) if rollout_seed is None else rollout_seed))
-        return self._prompt, {"state": self._prompt, "actions": list(self._arms)}
+        if rollout_seed is None:
+            rollout_seed = self.np_random.integers(2**62)
+        self._rng = random.Random(int(rollout_seed))
+        prompt = f"The arms are named {self._arms[0]} and {self._arms[1]}. Which do you pull?"
+        return prompt, {"state": prompt, "actions": list(self._arms)}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        arm = next((arm for arm in self._arms if arm.lower() == action.strip().lower()), None)
+    def step(self, action: str) -> StepResult:
+        arms_by_name = {arm.lower(): arm for arm in self._arms}
+        arm = arms_by_name.get(action.strip().lower())
         if arm is None:
-            text, payout = "There is no such arm.", 0.0
+            payout = 0.0
+            text = "There is no such arm."
         else:
-            payout = _SAFE_PAYOUT if arm == self._safe else float(self._chance.random() < _RISKY_CHANCE)
+            payout = self._pull(arm)
             text = f"{arm} pays {payout:g}."
         return text, payout, True, False, {"state": text, "valid": arm is not None, "success": arm == self._risky}
+
+    def _pull(self, arm: str) -> float:
+        if arm == self._safe:
+            return _SAFE_PAYOUT
+        return 1.0 if self._rng.random() < _RISKY_CHANCE else 0.0
 
     def expert(self) -> str:
         return self._risky

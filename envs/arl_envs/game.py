@@ -1,31 +1,23 @@
-"""What the environments with a finite list of text games share."""
+"""The base class of environments that have a numbered list of tasks."""
 
 import hashlib
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
 
-from arl_envs.errors import require
+# What `step` returns: the observation, the reward, terminated, truncated and the info.
+StepResult = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 def digest(parts: Iterable[str]) -> str:
+    """A short key for a game's state, which is the same in every process."""
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
 
 
-def names_in(option: str, value: str | Sequence[str], known: Iterable[str]) -> list[str]:
-    """An option that chooses some of `known`, as a list or as one string with commas."""
-    names, known = value.split(",") if isinstance(value, str) else value, list(known)
-    wanted = f"one or more of: {', '.join(known)}"
-    require(isinstance(names, list | tuple) and len(names) > 0, option, value, wanted)
-    names = [str(name).strip() for name in names]
-    require(all(name in known for name in names), option, value, wanted)
-    return names
-
-
 class TextGame(gymnasium.Env[str, str]):
-    """A subclass says how task N starts, and what a step does."""
+    """Turns a seed into a task's number. A subclass implements `_begin` and `step`."""
 
     instructions: str
     num_tasks: int
@@ -36,8 +28,15 @@ class TextGame(gymnasium.Env[str, str]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        task = int(self.np_random.integers(self.num_tasks)) if seed is None else seed % self.num_tasks
-        return self._begin(task, options or {})
+        return self._begin(choose_task(self, seed, self.num_tasks), options or {})
 
     def _begin(self, task: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Start an episode of the task, and return its first observation and info."""
         raise NotImplementedError
+
+
+def choose_task(env: gymnasium.Env[str, str], seed: int | None, num_tasks: int) -> int:
+    """The number of the task that a seed stands for. Without a seed, it is a random one."""
+    if seed is None:
+        return int(env.np_random.integers(num_tasks))
+    return seed % num_tasks

@@ -9,16 +9,24 @@ import pytest
 from arl_envs import make
 from arl_envs.alfworld.games import TASK_TYPES
 from arl_envs.errors import SetupError
-from tests.envs.games import DATA, NONSENSE, follow_expert, needs_data
-from tests.support.cases import cases
+from tests.envs.games import NONSENSE, follow_expert
+from tests.support.cases import DATA, cases, needs_data
 from tests.support.processes import python
 
 SAMPLE = DATA / "alfworld"
-TRANSCRIPTS = [
-    pytest.param(folder, *case.values, id=f"{folder}-{case.id}", marks=case.marks)
-    for folder in ("alfworld", "alfworld_move")
-    for case in cases("ARL_TEST_DATA", f"{folder}/transcripts.jsonl")
-]
+
+
+def transcripts(folder, in_ci):
+    """A parameter for each recording. Loading a game takes a second, so those not numbered in `in_ci` are slow."""
+    parameters = []
+    for number, case in enumerate(cases("ARL_TEST_DATA", f"{folder}/transcripts.jsonl")):
+        speed = pytest.mark.heavy if number in in_ci else pytest.mark.slow
+        parameters.append(pytest.param(folder, *case.values, id=f"{folder}-{case.id}", marks=[*case.marks, speed]))
+    return parameters
+
+
+ONE_OF_EACH_TASK_TYPE = (0, 3, 22, 24, 38, 41)  # and of each split
+TRANSCRIPTS = transcripts("alfworld", in_ci=ONE_OF_EACH_TASK_TYPE) + transcripts("alfworld_move", in_ci=[0])
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +48,15 @@ def write_game(root, task, split="train", text=None, solvable=True):
 
 
 def count_calls(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(1) or original(*given, **named))
+    """Returns a list that grows by one at each call."""
+    calls = []
+    original = getattr(owner, name)
+
+    def counted(*arguments, **options):
+        calls.append(arguments)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, counted)
     return calls
 
 
@@ -64,15 +79,18 @@ def test_replays_the_package(folder, recording):
 @needs_data
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("folder", "split"),
+    ("folder", "split", "count"),
     [
-        ("alfworld_move", "test"),
-        *(pytest.param("alfworld", split, marks=pytest.mark.slow) for split in ("train", "valid_seen", "test")),
+        ("alfworld_move", "test", 1),
+        pytest.param("alfworld_move", "test", None, marks=pytest.mark.slow),
+        pytest.param("alfworld", "train", None, marks=pytest.mark.slow),
+        pytest.param("alfworld", "valid_seen", None, marks=pytest.mark.slow),
+        pytest.param("alfworld", "test", None, marks=pytest.mark.slow),
     ],
 )
-def test_the_expert_wins_every_game(folder, split):
+def test_the_expert_wins_every_game(folder, split, count):
     with closing(make("alfworld", DATA / folder, split)) as env:
-        for seed, game in enumerate(env.games):
+        for seed, game in enumerate(env.games[:count]):
             env.reset(seed=seed)
             rewards, info = follow_expert(env, 50)
             assert (info["success"], sum(rewards), rewards[-1]) == (True, 1, 1), game
@@ -80,25 +98,34 @@ def test_the_expert_wins_every_game(folder, split):
 
 @needs_data
 @pytest.mark.heavy
-@pytest.mark.parametrize("folder", ["alfworld", "alfworld_move"])
+@pytest.mark.parametrize("folder", [pytest.param("alfworld", marks=pytest.mark.slow), "alfworld_move"])
 def test_a_random_walk_reads_as_in_the_plain_engine(folder):
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
     from textworld import EnvInfos
     from textworld.envs.pddl import PddlEnv
 
-    chance, plain = random.Random(0), AlfredDemangler(PddlEnv(EnvInfos(admissible_commands=True)))
+    rng = random.Random(0)
+    plain = AlfredDemangler(PddlEnv(EnvInfos(admissible_commands=True)))
     with closing(make("alfworld", DATA / folder, "test")) as env, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", sys.argv)
         plain.load(str(env.games[0].path))
-        state, _ = plain.reset(), env.reset(seed=0)
+        state = plain.reset()
+        env.reset(seed=0)
         for turn in range(30):
-            near = [action for action in state["admissible_commands"] if not action.startswith("go to")]
-            action = "fly" if turn % 10 == 9 else chance.choice(near if turn % 3 else state["admissible_commands"])
-            state, (text, *_, info) = plain.step(action)[0], env.step(action)
+            commands = state["admissible_commands"]
+            if turn % 10 == 9:
+                action = "fly"
+            elif turn % 3 == 0:
+                action = rng.choice(commands)
+            else:
+                action = rng.choice([command for command in commands if not command.startswith("go to")])
+            state, _, _ = plain.step(action)
+            text, *_, info = env.step(action)
             assert (text, info["actions"]) == (state.feedback, state["admissible_commands"])
 
 
 @needs_data
+@pytest.mark.heavy
 def test_the_expert_plans_again_only_after_a_deviation(env, monkeypatch):
     from arl_envs.alfworld.engine import Engine
 
@@ -116,18 +143,22 @@ def test_the_expert_plans_again_only_after_a_deviation(env, monkeypatch):
     actions = env.step(action)[4]["actions"]
     env.step(next(action for action in actions if action.startswith("go to") and action != env.expert()))
     rest = []
-    while not rest or not env.step(rest[-1])[2]:
+    terminated = False
+    while not terminated:
         rest.append(env.expert())
+        _, _, terminated, _, _ = env.step(rest[-1])
     assert len(plans) == 3
     assert not any(action.startswith("take") for action in rest)  # it starts from the object in hand
 
 
 @needs_data
+@pytest.mark.heavy
 def test_a_group_shares_one_translation_but_no_state(monkeypatch):
     from arl_envs.alfworld import engine
 
     engine.translate.cache_clear()
-    translations, arguments = count_calls(monkeypatch, engine, "_pddl2sas"), list(sys.argv)
+    translations = count_calls(monkeypatch, engine, "_pddl2sas")
+    arguments = list(sys.argv)
     group = [make("alfworld", SAMPLE) for _ in range(3)]
     starts = [env.reset(seed=0) for env in group]
     assert starts == [starts[0]] * 3
@@ -139,6 +170,7 @@ def test_a_group_shares_one_translation_but_no_state(monkeypatch):
 
 
 @needs_data
+@pytest.mark.heavy
 def test_a_closed_environment_hands_on_its_native_library(env):
     def libraries():
         return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "libdownward" in line}
@@ -153,6 +185,7 @@ def test_a_closed_environment_hands_on_its_native_library(env):
 
 
 @needs_data
+@pytest.mark.heavy
 def test_the_state_forgets_the_route_and_is_the_same_in_every_process(env):
     _, start = env.reset(seed=0)
     first, *_, last = (action for action in start["actions"] if action.startswith("go to"))
@@ -167,6 +200,7 @@ def test_the_state_forgets_the_route_and_is_the_same_in_every_process(env):
 
 
 @needs_data
+@pytest.mark.heavy
 def test_an_action_that_is_not_admissible_does_nothing(env):
     _, start = env.reset(seed=0)
     for action in [*NONSENSE, start["actions"][0].upper()]:
@@ -174,6 +208,7 @@ def test_an_action_that_is_not_admissible_does_nothing(env):
 
 
 @needs_data
+@pytest.mark.heavy
 def test_help_can_be_hidden():
     for hidden in (False, True):
         with closing(make("alfworld", DATA / "alfworld_move", "test", hide_help=hidden)) as env:

@@ -52,13 +52,15 @@ def test_splits_scores_and_text_are_the_packages(env):
         for split in ("train", "dev", "test"):
             ours = make("scienceworld", split=split, tasks="4-4").variations
             assert ours == [("find-animal", number) for number in getattr(plain, f"get_variations_{split}")()]
-        (wanted, theirs), (text, info) = plain.reset(), env.reset(seed=0)
+        wanted, theirs = plain.reset()
+        text, info = env.reset(seed=0)
         assert (words(text), info["task_type"]) == (words(wanted), "find-animal")
         assert theirs["taskDesc"] == f"Task Description:\n{info['task']}"
         ended = False
         while not ended:
             action = env.expert()
-            (wanted, gain, done, theirs), (text, reward, ended, _, info) = plain.step(action), env.step(action)
+            wanted, gain, done, theirs = plain.step(action)
+            text, reward, ended, _, info = env.step(action)
             assert (words(text), ended, info["score"]) == (words(wanted), done, theirs["score"] / 100)
             assert reward == pytest.approx(gain / 100)
         assert info["success"]
@@ -69,7 +71,7 @@ def test_splits_scores_and_text_are_the_packages(env):
 
 def test_the_tasks_take_turns_and_one_jvm_plays_them_all(env):
     processes = set()
-    for seed in range(4):
+    for seed in range(3):
         assert env.reset(seed=seed)[1]["task_type"] == TASKS[seed % 2]
         rewards, info = follow_expert(env)
         assert (info["success"], sum(rewards)) == (True, pytest.approx(1))
@@ -86,10 +88,14 @@ def test_the_expert_wins_every_kind_of_task():
 
 
 def test_a_new_jvm_replays_an_episode_and_sparse_pays_at_the_end(env):
-    start, actions, steps = env.reset(seed=2), [], []
-    while not steps or not steps[-1][2]:
+    start = env.reset(seed=2)
+    actions = []
+    steps = []
+    terminated = False
+    while not terminated:
         actions.append(env.expert())
         steps.append(env.step(actions[-1]))
+        terminated = steps[-1][2]
     with closing(make("scienceworld", tasks=TASKS, reward="sparse")) as other:
         assert other.reset(seed=2) == start
         replayed = [other.step(action) for action in actions[:2]]

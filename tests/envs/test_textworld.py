@@ -5,7 +5,7 @@ import pytest
 
 from arl_envs import make
 from arl_envs.errors import SetupError
-from arl_envs.textworld.games import Series
+from arl_envs.textworld.games import GameSeries, GameSize
 from tests.envs.games import NONSENSE, follow_expert
 from tests.support.processes import python
 
@@ -36,8 +36,10 @@ def test_the_simple_game_pays_its_own_points():
     with closing(make("textworld", split="test", game="simple", reward="dense")) as env:
         _, info = env.reset(seed=0)
         assert any(food in info["task"] for food in ("garlic", "kiwi", "carrot"))
-        plain = textworld.start(str(Series("test", None).build(0)))
-        total, earned, ended = plain.reset()["max_score"], 0, False
+        plain = textworld.start(str(GameSeries("test", None).build(0)))
+        total = plain.reset()["max_score"]
+        earned = 0
+        ended = False
         while not ended:
             action = env.expert()
             text, reward, ended, _, info = env.step(action)
@@ -58,7 +60,8 @@ def test_undoing_a_step_and_doing_it_again_pays_nothing():
         for back in ahead["actions"]:
             env.reset(seed=0)
             env.step(action)
-            if (undone := env.step(back))[4]["state"] == start["state"]:
+            undone = env.step(back)
+            if undone[4]["state"] == start["state"]:
                 break
         assert undone[4]["state"] == start["state"] != ahead["state"]
         assert (reward, undone[1], env.step(action)[1]) == (0.25, 0, 0)
@@ -110,7 +113,7 @@ def test_a_seed_is_a_game_in_every_process_and_cache(tmp_path):
 @pytest.mark.slow
 def test_even_the_smallest_games_belong_to_one_split():
     def quests(split):
-        games = (Series(split, (1, 1, 1))._generate(number) for number in range(12))
+        games = (GameSeries(split, GameSize(1, 1, 1))._generate(number) for number in range(12))
         return {(tuple(game.walkthrough), frozenset(game.entity_names)) for game in games}
 
     train, test = quests("train"), quests("test")

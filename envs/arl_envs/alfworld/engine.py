@@ -16,13 +16,17 @@ from textworld.logic import Rule
 
 CACHED_TRANSLATIONS = 16
 
-_pddl2sas, _parse_text = fast_downward.pddl2sas, textgen._parse_and_convert
+# The packages' own functions, which `_shortcuts` replaces for a while.
+_pddl2sas = fast_downward.pddl2sas
+_parse_text = textgen._parse_and_convert
+
 _parse_query = lru_cache(maxsize=1024)(Rule.parse_conjunctive_query)
 _game_logic = lru_cache(maxsize=4)(logic.GameLogic)  # all games of a release have one domain and one grammar
 
 
 @lru_cache(maxsize=CACHED_TRANSLATIONS)
 def translate(domain: str, problem: str, for_planner: bool) -> tuple[Any, str]:
+    """Translate PDDL for Fast Downward. It is the slow part of a reset, so a group of episodes shares the result."""
     with patch.object(sys, "argv", sys.argv):  # the translator overwrites it
         return _pddl2sas(domain, problem, optimize=for_planner)
 
@@ -38,6 +42,7 @@ def _parsed(text: str, rule_name: str) -> Any:
 
 
 def _fresh_symbols(text: str, rule_name: str, trace: bool = False) -> list[Any]:
+    """Copies of the cached symbols, since the grammar writes to them."""
     return [copy(symbol) for symbol in _parsed(text, rule_name)]
 
 
@@ -48,7 +53,7 @@ def _copy_context(context: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _shortcuts() -> Iterator[None]:
-    """The engine has no hooks for these. They hold for one call, so other users of the packages see no change."""
+    """Patch the caches in, since the engine has no hooks. They last for one call, so other users see no change."""
     with (
         patch.object(fast_downward, "pddl2sas", _translate_for_play),
         patch.object(logic, "GameLogic", _game_logic),
@@ -59,7 +64,7 @@ def _shortcuts() -> Iterator[None]:
 
 
 class Engine:
-    """Each one maps its own copy of a native library, which is never released. So keep it for other games."""
+    """Plays one game at a time. Reuse it: each engine maps its own copy of a native library, and never releases it."""
 
     def __init__(self) -> None:
         self._pddl = PddlEnv(EnvInfos(won=True, admissible_commands=True))
@@ -69,14 +74,15 @@ class Engine:
     def start(self, game: dict[str, Any]) -> Any:
         with _shortcuts():
             if game != self._game:
-                self._game = None
+                self._game = None  # in case the load fails
                 self._env.load(game)
                 self._game = game
             return self._env.reset()
 
     def step(self, command: str) -> Any:
         with _shortcuts():
-            return self._env.step(command)[0]
+            game_state, _score, _done = self._env.step(command)
+        return game_state
 
     def plan(self) -> list[str]:
         """Commands that win from the current state, or none if the planner finds no way."""

@@ -30,15 +30,25 @@ def read_game(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise SetupError(f"The game {path} cannot be read: {error}. Fetch it again, or remove it.") from None
-    if not isinstance(content, dict) or (content.get("solvable") and not all(part in content for part in _PARTS)):
+    if not _is_game(content):
         raise SetupError(f"The game {path} must be a JSON object with {', '.join(_PARTS)}. Fetch it again.")
     return content
+
+
+def _is_game(content: Any) -> bool:
+    if not isinstance(content, dict):
+        return False
+    if not content.get("solvable"):  # it is never played
+        return True
+    return all(part in content for part in _PARTS)
 
 
 @cache
 def find_games(root: Path, split: str) -> tuple[Game, ...]:
     """The games that the package's loader keeps, sorted by path."""
-    folder = (root / _RELEASE if (root / _RELEASE).is_dir() else root) / FOLDERS[split]
+    if (root / _RELEASE).is_dir():
+        root = root / _RELEASE
+    folder = root / FOLDERS[split]
     if not folder.is_dir():
         raise SetupError(
             f"ALFWorld's {split} games are not at {folder}. Run `arl data alfworld`, or set env.data to the folder "
@@ -46,7 +56,7 @@ def find_games(root: Path, split: str) -> tuple[Game, ...]:
         )
     games = []
     for path in sorted(folder.glob("*/*/game.tw-pddl"), key=str):
-        task = path.parts[-3]
+        task, _trial, _file = path.parts[-3:]
         task_type = task.partition("-")[0]
         if task_type in TASK_TYPES and "Sliced" not in task and read_game(path).get("solvable"):
             games.append(Game(path, task_type))

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from arl_envs.errors import require
-from arl_envs.game import TextGame, digest, names_in
+from arl_envs.errors import parse_choices, require, require_choice
+from arl_envs.game import StepResult, TextGame, digest
 from arl_envs.resources import require_extra
 from arl_envs.scienceworld.simulator import Simulator, describe, find_java
 
 _SPLITS = ("train", "dev", "test")
 _SIMPLIFICATIONS = ("easy", "teleportAction", "selfWateringFlowerPots", "openContainers", "openDoors")
-_UNKNOWN = "No known action matches that input."
-_LONGEST = 1000
+_UNKNOWN_ACTION = "No known action matches that input."  # the simulator's own words
+_MAX_COMMAND_LENGTH = 1000
+_FULL_POINTS = 100  # a failed task has -100
 
 
 class ScienceWorld(TextGame):
@@ -27,21 +28,17 @@ class ScienceWorld(TextGame):
     ) -> None:
         super().__init__()
         require(split in _SPLITS, "split", split, f"one of: {', '.join(_SPLITS)}")
-        require(reward in ("sparse", "dense"), "reward", reward, "sparse or dense")
-        eased = names_in("simplifications", simplifications, _SIMPLIFICATIONS) if simplifications else []
-        require_extra("scienceworld", "scienceworld", "filelock")
-        from scienceworld.constants import ID2TASK
-
-        chosen = list(ID2TASK) if tasks is None else names_in("tasks", tasks, [*ID2TASK.values(), *ID2TASK])
-        names = tuple(name for number, name in ID2TASK.items() if number in chosen or name in chosen)
+        require_choice("reward", reward, ("sparse", "dense"))
+        chosen = parse_choices("simplifications", simplifications, _SIMPLIFICATIONS) if simplifications else []
+        require_extra("scienceworld", "scienceworld")
+        names = _task_names(tasks)
         find_java()
-        self._simplifications, self._dense = ",".join(sorted(set(eased))), reward == "dense"
-        described = describe(names, self._simplifications)
-        # The tasks take turns, so that a short evaluation meets all of them.
-        rounds = zip_longest(*([(name, variation) for variation in described[name][split]] for name in names))
-        self.variations: list[tuple[str, int]] = [pair for pairs in rounds for pair in pairs if pair]
+        self._simplifications = ",".join(sorted(set(chosen)))
+        self._dense = reward == "dense"
+        descriptions = describe(names, self._simplifications)
+        self.variations = _interleave({name: descriptions[name][split] for name in names})
         self.num_tasks = len(self.variations)
-        templates = sorted({template for task in described.values() for template in task["actions"]})
+        templates = sorted({template for task in descriptions.values() for template in task["actions"]})
         self.instructions = (
             "You are in a house with a science task to do. On each turn, give one action. Focus only on what the task "
             "names, since focusing on anything else fails it. If asked which of several actions you meant, give its "
@@ -53,50 +50,85 @@ class ScienceWorld(TextGame):
         if self._simulator is None or not self._simulator.alive:
             self.close()
             self._simulator = Simulator()
-        self._server, self._variation = self._simulator.server, self.variations[task]
+        self._server = self._simulator.server
+        self._task_name, self._variation = self.variations[task]
         self._played: list[str] = []
-        self._gold: list[str] | None = None
-        text = self._load(gold=False)
-        self._task, self._score = self._server.getTaskDescription(), 0.0
+        self._gold_path: list[str] | None = None
+        text = self._load(with_gold_path=False)
+        self._task = self._server.getTaskDescription()
+        self._score = 0.0
         return text, self._info(text)
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> StepResult:
         if self._simulator is None or not self._simulator.alive:
             raise RuntimeError("ScienceWorld's JVM has exited. A reset starts another.")
         command = action.strip()
-        text = self._server.step(command) if command.isprintable() and len(command) <= _LONGEST else _UNKNOWN
+        if command.isprintable() and len(command) <= _MAX_COMMAND_LENGTH:
+            text = self._server.step(command)
+        else:
+            text = _UNKNOWN_ACTION
+        valid = text != _UNKNOWN_ACTION
         # An unknown action is no deviation, but the gold path must get past any that it holds itself.
-        if text != _UNKNOWN or [command] == (self._gold or [])[len(self._played) :][:1]:
+        if valid or command == self._next_gold_action():
             self._played.append(command)
-        points, before = round(100 * self._server.getScore()), self._score
-        self._score, won = max(points, 0) / 100, points >= 100  # a failed task has -100
-        ended = won or points < 0 or self._server.getCompleted()
-        info = self._info(text) | {"valid": text != _UNKNOWN, "success": won}
-        return text, self._score - before if self._dense else float(won), ended, False, info
+
+        points = round(_FULL_POINTS * self._server.getScore())
+        won = points >= _FULL_POINTS
+        terminated = won or points < 0 or self._server.getCompleted()
+        score_before = self._score
+        self._score = max(points, 0) / _FULL_POINTS
+        reward = self._score - score_before if self._dense else float(won)
+        return text, reward, terminated, False, self._info(text) | {"valid": valid, "success": won}
 
     def expert(self) -> str:
         """The next action of the simulator's gold path, which holds only from the start."""
-        if self._gold is None:  # finding it takes seconds and a new load, so a reset does not
-            self._load(gold=True)
-            self._gold = [command.strip() for command in self._server.getGoldActionSequence()]
+        if self._gold_path is None:  # finding it takes seconds and a new load, so a reset does not
+            self._load(with_gold_path=True)
+            self._gold_path = [command.strip() for command in self._server.getGoldActionSequence()]
             for command in self._played:
                 self._server.step(command)
-        if self._played != self._gold[: len(self._played)]:
+        if self._played != self._gold_path[: len(self._played)]:
             raise RuntimeError("ScienceWorld's expert cannot take over once the episode has left its gold path.")
-        if len(self._played) == len(self._gold):
-            raise RuntimeError("The gold path of {} {} has no more actions.".format(*self._variation))
-        return self._gold[len(self._played)]
+        action = self._next_gold_action()
+        if action is None:
+            raise RuntimeError(f"The gold path of {self._task_name} {self._variation} has no more actions.")
+        return action
 
     def close(self) -> None:
         if self._simulator is not None:
             self._simulator.close()
             self._simulator = None
 
-    def _load(self, gold: bool) -> str:
-        self._server.load(*self._variation, self._simplifications, gold)
+    def _next_gold_action(self) -> str | None:
+        if self._gold_path is None or len(self._played) >= len(self._gold_path):
+            return None
+        return self._gold_path[len(self._played)]
+
+    def _load(self, with_gold_path: bool) -> str:
+        self._server.load(self._task_name, self._variation, self._simplifications, with_gold_path)
         return self._server.step("look around")
 
     def _info(self, text: str) -> dict[str, Any]:
         question = text if text.startswith("Ambiguous request") else ""  # it changes what the next action means
         state = digest([self._server.freeActionLook(), self._server.freeActionInventory(), str(self._score), question])
-        return {"task": self._task, "task_type": self._variation[0], "state": state, "score": self._score}
+        return {"task": self._task, "task_type": self._task_name, "state": state, "score": self._score}
+
+
+def _task_names(tasks: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The tasks that the option gives by name or by id, in the package's order."""
+    from scienceworld.constants import ID2TASK
+
+    if tasks is None:
+        return tuple(ID2TASK.values())
+    chosen = parse_choices("tasks", tasks, [*ID2TASK.values(), *ID2TASK])
+    return tuple(name for task_id, name in ID2TASK.items() if task_id in chosen or name in chosen)
+
+
+def _interleave(variations: dict[str, list[int]]) -> list[tuple[str, int]]:
+    """Pairs of task and variation, in which the tasks take turns, so that a short evaluation meets all of them."""
+    pairs = []
+    for one_of_each in zip_longest(*variations.values()):
+        for name, variation in zip(variations, one_of_each, strict=True):
+            if variation is not None:
+                pairs.append((name, variation))
+    return pairs

@@ -8,14 +8,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from arl_envs.errors import SetupError
 from arl_envs.resources import cache_folder
 
 _JAVA_OPTIONS = [
     # The simulator keeps objects in hash sets. With random hashes, the same actions give different episodes.
-    *("-XX:+UnlockExperimentalVMOptions", "-XX:hashCode=2"),
+    "-XX:+UnlockExperimentalVMOptions",
+    "-XX:hashCode=2",
     # Many run at once, so each keeps to few threads and a small heap.
-    *("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms32m", "-Xmx2g"),
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-Xms32m",
+    "-Xmx2g",
     "-XX:-UsePerfData",  # which would be a file in /tmp
 ]
 
@@ -30,7 +36,10 @@ def find_java() -> str:
 
 
 class Simulator:
-    """The package's own wrapper takes no JVM options, and lists every valid action on every step, which is slow."""
+    """Starts the JVM, and holds its Python interface as `server`.
+
+    The package's own wrapper takes no JVM options, and lists every valid action on every step, which is slow.
+    """
 
     def __init__(self) -> None:
         from py4j.java_gateway import GatewayParameters, JavaGateway, launch_gateway
@@ -68,21 +77,21 @@ class Simulator:
 @cache
 def describe(tasks: tuple[str, ...], simplifications: str) -> dict[str, dict[str, Any]]:
     """Each task's action templates, and its variations by split. Only the simulator knows them, so they are cached."""
-    from filelock import FileLock
-
     file = cache_folder("scienceworld") / f"{version('scienceworld')}-{simplifications or 'plain'}.json"
     with FileLock(f"{file}.lock"):
         known = json.loads(file.read_text()) if file.exists() else {}
-        if missing := [task for task in tasks if task not in known]:
-            known |= _ask(missing, simplifications)
+        missing = [task for task in tasks if task not in known]
+        if missing:
+            known |= _ask_simulator(missing, simplifications)
             draft = Path(f"{file}.draft")
             draft.write_text(json.dumps(known))
             draft.replace(file)
     return {task: known[task] for task in tasks}
 
 
-def _ask(tasks: list[str], simplifications: str) -> dict[str, dict[str, Any]]:
-    simulator, found = Simulator(), {}
+def _ask_simulator(tasks: list[str], simplifications: str) -> dict[str, dict[str, Any]]:
+    found = {}
+    simulator = Simulator()
     try:
         server = simulator.server
         for task in tasks:

@@ -6,11 +6,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from arl_envs.errors import require, require_integer
-from arl_envs.game import TextGame, digest
+from arl_envs.errors import require, require_choice, require_integer
+from arl_envs.game import StepResult, TextGame, digest
 from arl_envs.resources import require_extra
 from arl_envs.splits import SPLITS
-from arl_envs.textworld.games import Series
+from arl_envs.textworld.games import GameSeries, GameSize
 
 # The interpreter has commands of its own, which write files, undo moves or wait for a yes. So only these reach it.
 _VERBS = (
@@ -18,7 +18,7 @@ _VERBS = (
     "|get|pick|place|read|shut|goal|north|south|east|west|[nsewilx]"
 )
 _ONE_COMMAND = re.compile(rf"({_VERBS})( (?!(and|then)\b)[a-z0-9'-]+)*")
-_LONGEST = 198  # the interpreter's buffer
+_MAX_COMMAND_LENGTH = 198  # the interpreter's buffer
 _REFUSED = "That is not a command here. Give one command that acts in the game."
 
 
@@ -41,17 +41,21 @@ class TextWorld(TextGame):
         reward: str = "sparse",
     ) -> None:
         super().__init__()
-        require(split in SPLITS, "split", split, " or ".join(SPLITS))
-        require(game in ("custom", "simple"), "game", game, "custom or simple")
-        require(reward in ("sparse", "dense"), "reward", reward, "sparse or dense")
+        require_choice("split", split, SPLITS)
+        require_choice("game", game, ("custom", "simple"))
+        require_choice("reward", reward, ("sparse", "dense"))
         require_integer("num_tasks", num_tasks, 1, 1_000_000)
         for option, value in {"rooms": rooms, "objects": objects, "quest_length": quest_length}.items():
             if value is not None:
                 require(game == "custom", option, value, "left out, since the simple game has a fixed house")
                 require_integer(option, value, 1, 50)
-        require_extra("textworld", "textworld", "filelock")
-        self._series = Series(split, (rooms or 2, objects or 3, quest_length or 4) if game == "custom" else None)
-        self.num_tasks, self._dense = num_tasks, reward == "dense"
+        require_extra("textworld", "textworld")
+        size = None
+        if game == "custom":
+            size = GameSize(rooms=rooms or 2, objects=objects or 3, quest_length=quest_length or 4)
+        self._series = GameSeries(split, size)
+        self.num_tasks = num_tasks
+        self._dense = reward == "dense"
         self._env: Any = None
         self._file: Path | None = None
 
@@ -67,29 +71,38 @@ class TextWorld(TextGame):
         if file != self._file:
             self.close()
             wanted = textworld.EnvInfos(facts=True, admissible_commands=True, policy_commands=True, moves=True)
-            self._env, self._file = textworld.start(str(file), wanted), file
+            self._env = textworld.start(str(file), wanted)
+            self._file = file
             self._env.seed(1)  # by default it is the time
-        self._now = self._env.reset()
-        self._steps_at_start, self._score = len(self._now["policy_commands"]), 0.0
-        return _without_prompt(self._now.feedback.rpartition("$$")[2]), self._info()
+        self._game_state = self._env.reset()
+        self._steps_at_start = len(self._game_state["policy_commands"])
+        self._score = 0.0
+        after_banner = self._game_state.feedback.rpartition("$$")[2]  # the title is drawn in dollar signs
+        return _without_prompt(after_banner), self._info()
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        command, before, score = " ".join(action.lower().split()).removesuffix("."), self._now, self._score
-        listed = command in map(str.lower, before["admissible_commands"])
+    def step(self, action: str) -> StepResult:
+        before = self._game_state
         if before["won"] or before["lost"]:  # the interpreter now takes only restart, restore, undo and quit
             return "The game is over.", 0.0, True, False, self._info() | {"valid": False, "success": before["won"]}
-        if not listed and (len(command) > _LONGEST or not _ONE_COMMAND.fullmatch(command)):
+        command = " ".join(action.lower().split()).removesuffix(".")
+        is_admissible = command in map(str.lower, before["admissible_commands"])
+        if not is_admissible and not _is_safe(command):
             return _REFUSED, 0.0, False, False, self._info() | {"valid": False, "success": False}
-        self._now, _, ended = self._env.step(command)
-        won, valid = self._now["won"], listed or command == "goal" or self._now["moves"] > before["moves"]
-        self._score = 1.0 if won else max(score, self._share_of_points())
-        reward = self._score - score if self._dense else float(won)
+
+        self._game_state, _, terminated = self._env.step(command)
+        won = self._game_state["won"]
+        took_a_move = self._game_state["moves"] > before["moves"]
+        valid = is_admissible or command == "goal" or took_a_move
+        score_before = self._score
+        self._score = 1.0 if won else max(score_before, self._share_of_points())
+        reward = self._score - score_before if self._dense else float(won)
         info = self._info() | {"valid": valid, "success": won}
-        return _without_prompt(self._now.feedback), reward, ended, False, info
+        return _without_prompt(self._game_state.feedback), reward, terminated, False, info
 
     def expert(self) -> str:
         """The game's own next step. Where the quest can no longer be won, any command is as good as another."""
-        return next(iter(self._now["policy_commands"]), "look")
+        solution = self._game_state["policy_commands"]
+        return solution[0] if solution else "look"
 
     def close(self) -> None:
         if self._env is not None:
@@ -97,19 +110,26 @@ class TextWorld(TextGame):
             self._env = self._file = None
 
     def _share_of_points(self) -> float:
-        if self._series.shape is None:
-            return self._now["score"] / self._now["max_score"]
+        if self._series.size is None:
+            return self._game_state["score"] / self._game_state["max_score"]
         # A custom game keeps its points for the end, so each step of its solution counts as one.
-        left = len(self._now["policy_commands"])
-        return (self._steps_at_start - left) / self._steps_at_start if left else 0.0
+        steps_left = len(self._game_state["policy_commands"])
+        if steps_left == 0:  # the quest can no longer be won
+            return 0.0
+        return (self._steps_at_start - steps_left) / self._steps_at_start
 
     def _info(self) -> dict[str, Any]:
         return {
-            "task": self._now["objective"],
-            "actions": list(self._now["admissible_commands"]),
-            "state": digest(sorted(map(str, self._now["facts"]))),
+            "task": self._game_state["objective"],
+            "actions": list(self._game_state["admissible_commands"]),
+            "state": digest(sorted(map(str, self._game_state["facts"]))),
             "score": self._score,
         }
+
+
+def _is_safe(command: str) -> bool:
+    """Whether it is a single command that acts in the game, and not on the interpreter."""
+    return len(command) <= _MAX_COMMAND_LENGTH and _ONE_COMMAND.fullmatch(command) is not None
 
 
 def _without_prompt(text: str) -> str:

@@ -5,7 +5,9 @@ import shutil
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from arl_envs.errors import SetupError
 from arl_envs.resources import cache_folder
@@ -14,21 +16,27 @@ from arl_envs.splits import split_of
 _ATTEMPTS = 200
 
 
+class GameSize(NamedTuple):
+    rooms: int
+    objects: int
+    quest_length: int
+
+
 @dataclass(frozen=True, slots=True)
-class Series:
-    """The games of one split, numbered from 0. With no `shape`, they are of the `tw-simple` challenge."""
+class GameSeries:
+    """The games of one split, numbered from 0. With no `size`, they are of the `tw-simple` challenge."""
 
     split: str
-    shape: tuple[int, int, int] | None  # rooms, objects, quest length
+    size: GameSize | None
 
     @property
     def name(self) -> str:
-        return "simple" if self.shape is None else "w{}-o{}-q{}".format(*self.shape)
+        if self.size is None:
+            return "simple"
+        return f"w{self.size.rooms}-o{self.size.objects}-q{self.size.quest_length}"
 
     def build(self, number: int) -> Path:
         """The game's file. The first process to ask for it compiles it, and the others wait."""
-        from filelock import FileLock
-
         folder = cache_folder("textworld") / version("textworld") / self.name / self.split / str(number)
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -49,23 +57,17 @@ class Series:
         draft.rename(folder)
 
     def _generate(self, number: int) -> Any:
-        import textworld.challenges
-        from textworld.generator import KnowledgeBase, QuestGenerationError, make_game
+        import textworld
+        from textworld.generator import QuestGenerationError
 
-        seeds = random.Random(f"{self.split} {number}")
+        rng = random.Random(f"{self.split} {number}")
         for _ in range(_ATTEMPTS):
             options = textworld.GameOptions()
-            options.seeds = seeds.randrange(2**31)
-            if self.shape is None:  # its test games ask for foods that no training game has
-                settings = {"rewards": "dense", "goal": "detailed", "test": self.split == "test"}
-                return textworld.challenges.CHALLENGES["tw-simple"][1](settings, options)
-            options.kb = KnowledgeBase.default()  # or every attempt parses the rules again
-            options.nb_rooms, options.nb_objects, length = self.shape
-            chaining = options.chaining  # as `tw-make custom --quest-length` sets it
-            chaining.min_length = chaining.max_length = chaining.max_depth = length
-            chaining.min_depth, chaining.min_breadth, chaining.max_breadth = 1, 1, 5
+            options.seeds = rng.randrange(2**31)
+            if self.size is None:
+                return _simple_game(options, self.split)
             try:
-                game = make_game(options)
+                game = _custom_game(options, self.size)
             except QuestGenerationError:
                 continue
             # Different seeds alone can repeat a small game.
@@ -74,3 +76,27 @@ class Series:
         raise SetupError(
             f"TextWorld found no {self.name} game in {_ATTEMPTS} tries. Give it more rooms or a shorter quest_length."
         )
+
+
+def _simple_game(options: Any, split: str) -> Any:
+    """The challenge has its own splits: test games ask for foods that no training game has."""
+    import textworld.challenges
+
+    _description, make_game, _add_arguments = textworld.challenges.CHALLENGES["tw-simple"]
+    return make_game({"rewards": "dense", "goal": "detailed", "test": split == "test"}, options)
+
+
+def _custom_game(options: Any, size: GameSize) -> Any:
+    """The game that `tw-make custom` makes."""
+    from textworld.generator import KnowledgeBase, make_game
+
+    options.kb = KnowledgeBase.default()  # or every attempt parses the rules again
+    options.nb_rooms = size.rooms
+    options.nb_objects = size.objects
+    options.chaining.min_length = size.quest_length
+    options.chaining.max_length = size.quest_length
+    options.chaining.min_depth = 1
+    options.chaining.max_depth = size.quest_length
+    options.chaining.min_breadth = 1
+    options.chaining.max_breadth = 5
+    return make_game(options)

@@ -8,7 +8,7 @@ from arl_envs.errors import SetupError
 
 
 def home() -> Path:
-    """Holds what `arl data` fetches, in a folder for each environment, and under `cache` what is built from it."""
+    """The folder that holds each environment's fetched data and, under `cache`, what is built from it."""
     return Path(os.environ.get("ARL_HOME") or "~/.cache/arl").expanduser()
 
 
@@ -20,6 +20,20 @@ def data_path(name: str, data: str | os.PathLike[str] | None) -> Path:
     return path
 
 
+def read_text(path: Path) -> str:
+    """A user's data file, which must be UTF-8. A byte-order mark is dropped, and every line ends in a line feed."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}, line {line}: the text is not UTF-8. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise SetupError(f"{path} holds NUL bytes, as a UTF-16 file does. Save it as UTF-8.")
+    return text
+
+
 def cache_folder(name: str) -> Path:
     folder = home() / "cache" / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -27,6 +41,7 @@ def cache_folder(name: str) -> Path:
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on unless the modules are installed, and name the pip extra that brings them."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise SetupError(f"{module} is not installed. In arl-trainer's folder, run: pip install '.[{extra}]'")

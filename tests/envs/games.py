@@ -1,10 +1,5 @@
 """What the tests of the games share."""
 
-import pytest
-
-from tests.support.cases import DATA
-
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"{DATA} is absent. Set ARL_TEST_DATA to run these.")
 NONSENSE = ["", " \n", "\0", "look\0", "\ud800", "go \udfff", "去厨房", "x" * 100_000, "{r} #intro# [a]", "\\"]
 
 

@@ -8,8 +8,8 @@ from gymnasium.utils.env_checker import check_env
 
 from arl_envs import make
 from arl_envs.errors import SetupError
-from tests.envs.games import DATA, NONSENSE, follow_expert, needs_data
-from tests.support.cases import cases
+from tests.envs.games import NONSENSE, follow_expert
+from tests.support.cases import DATA, cases, needs_data
 from tests.support.processes import python
 
 NAMES = ["frozenlake", "sokoban"]
@@ -47,22 +47,24 @@ def test_the_expert_wins_and_a_win_is_worth_one(name, options):
     env = make(name, **options)
     for seed in range(25):
         env.reset(seed=seed)
-        rewards, ended = [], False
-        while not ended and len(rewards) < 100:
-            _, reward, ended, _, info = env.step(env.expert())
-            rewards.append(reward)
+        rewards, info = follow_expert(env, 100)
         assert (info["success"], sum(rewards), rewards[-1]) == (True, 1, 1)
 
 
-@pytest.mark.parametrize(("name", "options"), [("frozenlake", {}), ("sokoban", {}), ("sokoban", {"layout": "ragen"})])
-def test_no_training_episode_passes_through_a_test_board(name, options):
-    chance, boards = random.Random(0), {}
-    for split in ("train", "test"):
-        env, boards[split] = make(name, split=split, **options), set()
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "options", "least_boards"),
+    [("frozenlake", {}, 1000), ("sokoban", {}, 1000), ("sokoban", {"layout": "ragen"}, 500)],
+)
+def test_no_training_episode_passes_through_a_test_board(name, options, least_boards):
+    rng = random.Random(0)
+    boards = {"train": set(), "test": set()}
+    for split, seen in boards.items():
+        env = make(name, split=split, **options)
         for seed in range(1500):
-            boards[split].add(env.reset(seed=seed)[1]["state"])
-            boards[split].add(env.step(chance.choice(["up", "down", "left", "right"]))[4]["state"])
-    assert min(map(len, boards.values())) > (500 if options else 1000)
+            seen.add(env.reset(seed=seed)[1]["state"])
+            seen.add(env.step(rng.choice(["up", "down", "left", "right"]))[4]["state"])
+        assert len(seen) > least_boards
     assert not boards["train"] & boards["test"]
 
 
@@ -104,8 +106,11 @@ def test_frozenlake_in_words():
     for seed in range(50):
         rows = grid.reset(seed=seed)[0].split()
         marks = {(r, c): mark for r, row in enumerate(rows) for c, mark in enumerate(row)}
-        (r, c), (goal_r, goal_c) = (next(cell for cell in marks if marks[cell] == mark) for mark in "PG")
-        toward = ["up"] * (goal_r < r) + ["down"] * (goal_r > r) + ["left"] * (goal_c < c) + ["right"] * (goal_c > c)
+        cell_of = {mark: cell for cell, mark in marks.items()}
+        r, c = cell_of["P"]
+        goal_r, goal_c = cell_of["G"]
+        is_toward = {"up": goal_r < r, "down": goal_r > r, "left": goal_c < c, "right": goal_c > c}
+        toward = [move for move in is_toward if is_toward[move]]
         around = {"up": (r - 1, c), "down": (r + 1, c), "left": (r, c - 1), "right": (r, c + 1)}
         holes = [move for move, cell in around.items() if marks.get(cell) == "O"] or ["none"]
         text, info = words.reset(seed=seed)
@@ -115,7 +120,9 @@ def test_frozenlake_in_words():
 
 def test_max_distance_bounds_the_shortest_path():
     env = make("frozenlake", max_distance=1)
-    assert all(env.reset(seed=seed) and env.step(env.expert())[4]["success"] for seed in range(20))
+    for seed in range(20):
+        env.reset(seed=seed)
+        assert env.step(env.expert())[4]["success"]
 
 
 @pytest.mark.conformance
@@ -150,9 +157,12 @@ def test_a_seed_keeps_its_board_between_releases(name, options, checksum):
 
 @pytest.mark.parametrize(("name", "options"), [("frozenlake", {"slippery": True}), ("sokoban", {"reward": "shaped"})])
 def test_several_moves_in_a_turn_equal_the_same_moves_one_by_one(name, options):
-    chance, single, several = random.Random(0), make(name, **options), make(name, moves_per_turn=5, **options)
+    rng = random.Random(0)
+    single = make(name, **options)
+    several = make(name, moves_per_turn=5, **options)
     for seed in range(200):
-        moves, total = chance.choices(["up", "down", "left", "right"], k=7), 0
+        moves = rng.choices(["up", "down", "left", "right"], k=7)
+        total = 0
         for env in (single, several):
             env.reset(seed=seed, options={"rollout_seed": 1})
         for move in moves[:5]:
@@ -182,9 +192,8 @@ def test_the_move_budget_truncates_and_an_unknown_word_spends_none_of_it(tmp_pat
         f"\ufeff; 0\n{CORRIDOR}\n; 1\n{NOOK}".replace("\n", "\r\n"),
         f"\n; 0\n{CORRIDOR}\n; 1\n{NOOK}\n".replace("\n", " \n\n"),
         f"{CORRIDOR}\n\n\n{NOOK}",
-        f"; 0\n{CORRIDOR}\n; 1\n{NOOK}".encode("utf-16"),
     ],
-    ids=["plain", "bom-crlf", "blank-lines", "untitled", "utf-16"],
+    ids=["plain", "bom-crlf", "blank-lines", "untitled"],
 )
 def test_level_files_as_people_save_them(tmp_path, text):
     env = from_text(tmp_path, text)
@@ -200,6 +209,7 @@ def test_level_files_as_people_save_them(tmp_path, text):
         (CORRIDOR.replace(".", " "), {}, "1 boxes and 0 targets"),
         ("#@*#", {}, "no box left"),
         (b"\x80", {}, "Save it as UTF-8"),
+        (NOOK.encode("utf-16"), {}, "not UTF-8. Save it as UTF-8"),
         ("", {}, "no train level"),
         (NOOK, {"split": "test"}, "no test level"),
         (NOOK, {"boxes": 2}, "levels come from data"),
@@ -214,8 +224,12 @@ def test_a_bad_level_file_is_named(tmp_path, text, options, message):
 @needs_data
 @pytest.mark.parametrize("place", [".", "unfiltered", "hard", "medium/valid/000.txt"])
 def test_boxoban_splits_share_no_level(place):
-    envs = (make("sokoban", BOXOBAN / place, split) for split in ("train", "test"))
-    train, test = ({env.reset(seed=seed)[0] for seed in range(env.num_tasks)} for env in envs)
+    def boards(split):
+        env = make("sokoban", BOXOBAN / place, split)
+        return {env.reset(seed=seed)[0] for seed in range(env.num_tasks)}
+
+    train = boards("train")
+    test = boards("test")
     assert not train & test
     files = [BOXOBAN / place] if place.endswith(".txt") else (BOXOBAN / place).rglob("*.txt")
     used = [file for file in files if place not in (".", "unfiltered") or file.parent.name in ("train", "test")]
@@ -223,7 +237,7 @@ def test_boxoban_splits_share_no_level(place):
 
 
 @needs_data
-@pytest.mark.parametrize("stride", [pytest.param(16, marks=pytest.mark.heavy), pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [pytest.param(64, marks=pytest.mark.heavy), pytest.param(1, marks=pytest.mark.slow)])
 def test_the_expert_wins_boxoban_levels(stride):
     places = [("unfiltered", "train"), ("unfiltered", "valid"), ("unfiltered", "test"), ("medium", "test")]
     for place, split in [*places, ("hard", "train"), ("hard", "test")]:

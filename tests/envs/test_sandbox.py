@@ -107,6 +107,7 @@ def test_a_loopback_listener_is_unreachable(bash):
 
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+@pytest.mark.heavy
 def test_time(bash, kind, nap):
     result = bash(f"echo early; exec >&- 2>&-; sleep {nap} & sleep {nap}", kind, seconds=0.5)
     assert (result.stdout, result.timed_out) == ("early\n", True)
@@ -125,6 +126,7 @@ def test_memory(bash):
 
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+@pytest.mark.heavy
 def test_memory_is_limited_for_all_processes_together(bash, kind):
     hold = "for n in $(seq {}); do dd if=/dev/zero bs=40M count=1 2>/dev/null | sleep {} & done; wait"
     assert bash(hold.format(2, 0.3), kind, memory=2**27).status == 0
@@ -133,6 +135,7 @@ def test_memory_is_limited_for_all_processes_together(bash, kind):
     assert "more than 128 MiB of memory" in result.stderr
 
 
+@pytest.mark.heavy
 def test_forks_share_their_pages_and_threads_start():
     code = """
 import os, threading, time
@@ -177,6 +180,7 @@ print(libc.mount(b"none", b"/tmp", b"tmpfs", 0, None), ctypes.get_errno())
     ],
     ids=["several files", "empty files", "locked folders", "deleted files"],
 )
+@pytest.mark.heavy
 def test_the_working_folder_is_limited_in_all(bash, fill):
     assert bash(fill, in_folder=True).status == 0
     assert bash(fill, in_folder=True, disk=2**20).exceeded == "disk"
@@ -227,6 +231,7 @@ def test_sandboxes_do_not_share_the_process_limit():
 
 @pytest.mark.parametrize("user", USERS)
 @pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+@pytest.mark.heavy
 def test_commands_die_with_a_killed_worker(user, kind, nap):
     with driver(user) as worker:
         script = f'[ "$PWD" = /tmp ] || rmdir "$PWD"; sleep {nap} & wait'
@@ -247,7 +252,8 @@ def test_python_and_its_folders(tmp_path):
 
 
 def test_no_file_stays_open():
-    sandbox, before = Sandbox(), len(os.listdir("/proc/self/fd"))
+    sandbox = Sandbox()
+    before = len(os.listdir("/proc/self/fd"))
     for _ in range(20):
         sandbox.run(["true"], stdin="unread" * 100_000)
     assert len(os.listdir("/proc/self/fd")) <= before
@@ -283,6 +289,7 @@ def test_refuses_without_a_working_bubblewrap_unless_named(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "none"])
+@pytest.mark.heavy
 def test_a_process_outlives_the_thread_that_started_it(kind):
     with ThreadPoolExecutor(1) as thread:
         process = thread.submit(Sandbox(kind).start, ["sh", "-c", "sleep 0.5; printf alive"]).result()

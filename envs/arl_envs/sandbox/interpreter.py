@@ -1,6 +1,7 @@
 """The sandbox, as users' environments call it."""
 
-from arl_envs.sandbox.runner import Limits, Result, Sandbox
+from arl_envs.sandbox.limits import Limits
+from arl_envs.sandbox.runner import Result, Sandbox
 
 
 def run_python(code: str, *, timeout: float = 10, sandbox: str = "bubblewrap") -> Result:

@@ -12,34 +12,43 @@ from typing import Literal
 
 import psutil
 
-INTERVAL = 0.02  # seconds between two looks, at the least
-IDLE_SHARE = 4  # after a look it waits this many times as long as the look took
-LEAST_FILE_BYTES = 4096  # so that empty files count too
+_MIN_INTERVAL = 0.02  # seconds between two measurements
+_IDLE_FACTOR = 4  # after a measurement, wait this many times as long as it took
+_MIN_FILE_BYTES = 4096  # so that empty files count too
+_BLOCK_BYTES = 512  # the unit of st_blocks
+_SHARED_MAP = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/zero \(deleted\)$", re.MULTILINE)  # start, end, inode
 
-Exceeded = Literal["memory", "disk"]
+Resource = Literal["memory", "disk"]
 
 
-class Meter:
-    def __init__(self, pid: int, memory: int, folder: Path | None, disk: int) -> None:
-        self._pid, self._memory, self._folder, self._disk = pid, memory, folder, disk
-        self._exceeded: Exceeded | None = None
-        self._next_memory = self._next_disk = time.monotonic() + INTERVAL
+class UsageMonitor:
+    """Compares the memory of a process's descendants, and the size of their working folder, with limits in bytes."""
 
-    def look(self) -> Exceeded | None:
-        """Call it often while the program runs. It measures only when that is due."""
-        if (began := time.monotonic()) >= self._next_memory:
+    def __init__(self, pid: int, memory_limit: int, folder: Path | None, disk_limit: int) -> None:
+        self._pid = pid
+        self._memory_limit = memory_limit
+        self._folder = folder
+        self._disk_limit = disk_limit
+        self._exceeded: Resource | None = None
+        self._memory_due = self._disk_due = time.monotonic() + _MIN_INTERVAL
+
+    def check(self) -> Resource | None:
+        """The limit that is exceeded, if any. Call it often: it measures only when that is due."""
+        now = time.monotonic()
+        if now >= self._memory_due:
             if self._holds_too_much_memory():
                 self._exceeded = "memory"
-            self._next_memory = _next_look(began)
-        if self._folder and (began := time.monotonic()) >= self._next_disk:
-            if folder_bytes(self._folder) + self._deleted_bytes() > self._disk:
+            self._memory_due = _next_due(now)
+        now = time.monotonic()
+        if self._folder and now >= self._disk_due:
+            if folder_bytes(self._folder) + self._deleted_bytes(self._folder) > self._disk_limit:
                 self._exceeded = "disk"
-            self._next_disk = _next_look(began)
+            self._disk_due = _next_due(now)
         return self._exceeded
 
-    def last_look(self) -> Exceeded | None:
-        """After the program has ended, since its files stay."""
-        if self._folder and not self._exceeded and folder_bytes(self._folder) > self._disk:
+    def final_check(self) -> Resource | None:
+        """Call it after the program has ended, since its files stay."""
+        if self._folder and not self._exceeded and folder_bytes(self._folder) > self._disk_limit:
             self._exceeded = "disk"
         return self._exceeded
 
@@ -47,40 +56,46 @@ class Meter:
         return list(psutil.Process(self._pid).children(recursive=True))
 
     def _holds_too_much_memory(self) -> bool:
-        own, shared = {}, dict[str, int]()
+        private_bytes: dict[int, int] = {}  # by process
+        shared_bytes: dict[str, int] = {}  # by map
         for process in self._processes():
             with suppress(psutil.Error, OSError):
                 usage = process.memory_info()
-                own[process.pid] = usage.rss - usage.shared
-                shared |= _shared_maps(process.pid)
-        room = self._memory - sum(shared.values())
-        if sum(own.values()) <= room:
+                private_bytes[process.pid] = usage.rss - usage.shared
+                shared_bytes |= _shared_maps(process.pid)
+        room = self._memory_limit - sum(shared_bytes.values())
+        if sum(private_bytes.values()) <= room:
             return False
-        return sum(_proportional(pid, resident) for pid, resident in own.items()) > room
+        return sum(_proportional_bytes(pid, resident) for pid, resident in private_bytes.items()) > room
 
-    def _deleted_bytes(self) -> int:
-        """Of the folder's files that have lost their name, but are still open."""
-        assert self._folder is not None
+    def _deleted_bytes(self, folder: Path) -> int:
+        """The size of the folder's files that have lost their name, but are still open."""
         sizes = {}
         for process in self._processes():
             with suppress(OSError):
-                device = self._folder.stat().st_dev
-                for link in list(os.scandir(f"/proc/{process.pid}/fd")):
-                    with suppress(OSError):
-                        file = os.stat(link)
-                        if stat.S_ISREG(file.st_mode) and file.st_nlink == 0 and file.st_dev == device:
-                            sizes[file.st_ino] = 512 * file.st_blocks
+                device = folder.stat().st_dev
+                for file in _open_files(process.pid):
+                    if stat.S_ISREG(file.st_mode) and file.st_nlink == 0 and file.st_dev == device:
+                        sizes[file.st_ino] = _BLOCK_BYTES * file.st_blocks
         return sum(sizes.values())
+
+
+def _open_files(pid: int) -> list[os.stat_result]:
+    files = []
+    for link in list(os.scandir(f"/proc/{pid}/fd")):
+        with suppress(OSError):
+            files.append(os.stat(link))
+    return files
 
 
 def _shared_maps(pid: int) -> dict[str, int]:
     """The size of each anonymous shared map, by inode. Its pages stay even when no process has them resident."""
-    maps = re.findall(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/zero \(deleted\)$", _proc(pid, "maps"), re.MULTILINE)
+    maps = _SHARED_MAP.findall(_proc(pid, "maps"))
     return {inode: int(end, 16) - int(start, 16) for start, end, inode in maps}
 
 
-def _proportional(pid: int, resident: int) -> int:
-    """This is slower to read, and counts a page that forks share only once."""
+def _proportional_bytes(pid: int, resident: int) -> int:
+    """The proportional set size, which counts a page that forks share only once. It is slower to read."""
     try:
         found = re.search(r"^Pss_Anon: +(\d+) kB", _proc(pid, "smaps_rollup"), re.MULTILINE)
     except PermissionError:
@@ -95,16 +110,17 @@ def _proc(pid: int, name: str) -> str:
 
 
 def folder_bytes(folder: Path) -> int:
-    """find copes with any depth, and follows no link."""
+    """The disk space that a folder takes. `find` copes with any depth, and follows no link."""
     command = ["/usr/bin/find", str(folder), "-printf", "%b\n"]
     listing = subprocess.run(command, capture_output=True, check=False, env={"LC_ALL": "C"})
-    if b"Permission denied" in listing.stderr and (bwrap := shutil.which("bwrap")):
+    bwrap = shutil.which("bwrap")
+    if b"Permission denied" in listing.stderr and bwrap:
         # In a user namespace, an owner can read the folders that it has locked.
         as_owner = [bwrap, "--unshare-user", "--uid", "0", "--cap-add", "CAP_DAC_READ_SEARCH", "--ro-bind", "/", "/"]
         listing = subprocess.run([*as_owner, *command], capture_output=True, check=False)
-    return sum(max(LEAST_FILE_BYTES, 512 * int(blocks)) for blocks in listing.stdout.split())
+    return sum(max(_MIN_FILE_BYTES, _BLOCK_BYTES * int(blocks)) for blocks in listing.stdout.split())
 
 
-def _next_look(began: float) -> float:
+def _next_due(began: float) -> float:
     now = time.monotonic()
-    return now + max(INTERVAL, IDLE_SHARE * (now - began))
+    return now + max(_MIN_INTERVAL, _IDLE_FACTOR * (now - began))

@@ -1,6 +1,9 @@
 """Keeps training and test tasks apart."""
 
+import hashlib
 import zlib
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -10,11 +13,25 @@ from arl_envs.errors import SetupError
 SPLITS = ("train", "test")
 WHOLE = "whole"  # the split of data that is all for testing
 TEST_SHARE = 5  # one task in five
+_DEFAULT_SEEDS = 2**31  # for an environment that declares no num_tasks
+_MAX_SEEDS = 2**62
 
 
 def split_of(layout: object) -> str:
     """The split of a generated task, from a checksum of its repr. Different seeds alone can repeat a small board."""
     return "test" if zlib.crc32(repr(layout).encode()) % TEST_SHARE == 0 else "train"
+
+
+def held_out(keys: Iterable[str], path: Path) -> set[str]:
+    """The fifth of one file's tasks that is kept for testing. It is never empty, and ignores the rows' order."""
+    ranked = sorted(set(keys), key=lambda key: hashlib.sha256(key.encode(errors="replace")).digest())
+    if len(ranked) < 2:
+        raise SetupError(f"{path} has one task, but training and testing need one each. Add another.")
+    return set(ranked[: _test_size(len(ranked))])
+
+
+def _test_size(num_tasks: int) -> int:
+    return max(1, num_tasks // TEST_SHARE)
 
 
 class ReservedSeeds(gymnasium.Wrapper[str, str, str, str]):
@@ -25,11 +42,12 @@ class ReservedSeeds(gymnasium.Wrapper[str, str, str, str]):
             raise SetupError(f"{type(env).__name__} must be a subclass of gymnasium.Env.")
         super().__init__(env)
         declared = getattr(env, "num_tasks", None)
-        total = 2**31 if declared is None else min(declared, 2**62)
+        total = _DEFAULT_SEEDS if declared is None else min(declared, _MAX_SEEDS)
         if total < 2 and split != WHOLE:
             raise SetupError(f"{type(env).__name__}.num_tasks is {total}, but training and testing need one task each.")
-        border = total - max(1, total // TEST_SHARE)
-        self._seeds = {"train": range(border), "test": range(border, total), WHOLE: range(total)}[split]
+        first_test_seed = total - _test_size(total)
+        seeds_by_split = {"train": range(first_test_seed), "test": range(first_test_seed, total), WHOLE: range(total)}
+        self._seeds = seeds_by_split[split]
         self.num_tasks = None if declared is None else len(self._seeds)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:

@@ -1,9 +1,9 @@
-"""Reads rows from JSON Lines, JSON, CSV or Parquet files, as people save them."""
+"""Reads rows from JSON Lines, JSON, CSV or Parquet files, and says where a faulty one is."""
 
 import csv
-import hashlib
 import io
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -13,23 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from arl_envs.errors import SetupError
-from arl_envs.resources import require_extra
-from arl_envs.splits import TEST_SHARE
+from arl_envs.resources import read_text, require_extra
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_Records = Iterator[tuple[str, Iterable[tuple[str, Any]]]]  # a place, and its (column, value) pairs
-_SPACE = re.compile(r"\s*")
+_DELIMITERS = ",;\t|"
+_HEADER_SAMPLE = 1000  # characters of the header in which to look for the delimiter
+
+# The label of a spreadsheet's row of totals, in several languages.
 _TOTAL = re.compile(
     r"(?i)((grand |sub-?)?tota(l|ls|le|al)|overall|gesamt\w*|итого|всего)( [^\s?.]+){0,2}"
     r"|sum|summe|average|[合総总][計计]"
 )
-_DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+| ?%)?")
-_ACCOUNTING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")
-_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
+_DECIMAL_COMMA = re.compile(r"[-+−]?(\d+|\d{1,3}([. ]\d{3})+),\d+([eE][-+]?\d+| ?%)?")  # 2,5 or 1.234,5
+_ACCOUNTING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-")  # (7) or 7-
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")  # 1,234
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a table, which knows its place in the file."""
+
     place: str  # the file and line, for messages
     cells: dict[str, Any]  # by lower-case column name, without the empty cells
     delimiter: str | None = None  # of a CSV file
@@ -43,7 +46,7 @@ class Row:
         if value is None:
             raise self.error(f"{column} is missing or empty. The row has {', '.join(self.cells)}.")
         if type(value) is float:
-            return format(Decimal(repr(value)).normalize(), "f")
+            return format(Decimal(repr(value)).normalize(), "f")  # 0.00001 and 14, rather than 1e-05 and 14.0
         if type(value) not in (str, int, Decimal):
             raise self.error(f"{column} is {value!r:.60}, but must be text or a number.")
         return str(value)
@@ -51,10 +54,13 @@ class Row:
     def refuse_ambiguous_number(self, column: str) -> None:
         """A spreadsheet may write 2.5 as 2,5 and -7 as (7), which mean something else in mathematics."""
         value = unicodedata.normalize("NFKC", self.text(column, "")).strip()
-        if self.delimiter and _ACCOUNTING.fullmatch(value):
+        if self.delimiter is None:
+            return
+        if _ACCOUNTING.fullmatch(value):
             raise self.error(f"{column} is {value}, which may be a negative number. Write it with a minus sign first.")
+        # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
         is_thousands = self.delimiter != ";" and _THOUSANDS.fullmatch(value)
-        if self.delimiter and _DECIMAL_COMMA.fullmatch(value) and not is_thousands:
+        if _DECIMAL_COMMA.fullmatch(value) and not is_thousands:
             raise self.error(
                 f"{column} is {value}, which may be one number or a list. Write a number with a decimal point and no "
                 "other marks, as in 1234.5, and a list with a space after each comma."
@@ -77,20 +83,17 @@ def read_table(path: Path) -> list[Row]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise SetupError(f"{path} is in an unknown format. Save it as one of: {', '.join(SUFFIXES)}.")
-    delimiter = None
-    try:
-        if suffix in (".csv", ".tsv"):
-            text = _text(path)
-            delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-            records = _csv(path, text, delimiter)
-        else:
-            records = _parquet(path) if suffix == ".parquet" else _json(path)
-        rows = [row for place, pairs in records if (row := _row(f"{path}, {place}", pairs, delimiter)).cells]
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror or error}.") from None
+    is_csv = suffix in (".csv", ".tsv")
+    if is_csv:
+        all_rows = _read_csv(path)
+    elif suffix == ".parquet":
+        all_rows = _read_parquet(path)
+    else:
+        all_rows = _read_json(path)
+    rows = [row for row in all_rows if row.cells]
     if not rows:
         raise SetupError(f"{path} has no rows.")
-    if delimiter:
+    if is_csv:
         _refuse_a_total(rows[-1])
     return rows
 
@@ -99,95 +102,96 @@ def tables_in(folder: Path) -> dict[str, Path]:
     """A folder's table files, by lower-case name without the suffix."""
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        is_table = path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-        if is_table and (first := found.setdefault(path.stem.lower(), path)) != path:
-            raise SetupError(f"{folder} has both {first.name} and {path.name}. Keep one of them.")
+        if path.suffix.lower() not in SUFFIXES or path.name.startswith("."):
+            continue
+        name = path.stem.lower()
+        if name in found:
+            raise SetupError(f"{folder} has both {found[name].name} and {path.name}. Keep one of them.")
+        found[name] = path
     return found
 
 
-def held_out(keys: Iterable[str], path: Path) -> set[str]:
-    """The fifth of one file's tasks that is kept for testing. It is never empty, and ignores the rows' order."""
-    ranked = sorted(set(keys), key=lambda key: hashlib.sha256(key.encode(errors="replace")).digest())
-    if len(ranked) < 2:
-        raise SetupError(f"{path} has one task, but training and testing need one each. Add another.")
-    return set(ranked[: max(1, len(ranked) // TEST_SHARE)])
+def _read_json(path: Path) -> Iterator[Row]:
+    """One list of objects, or an object on each line. People give both forms either suffix."""
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        for number, record in enumerate(_parse_json(text, path, first_line=1), 1):
+            yield _json_row(f"{path}, row {number}", record)
+        return
+    for number, line in enumerate(text.split("\n"), 1):  # splitlines would also split at U+2028 within a string
+        if line.strip():
+            yield _json_row(f"{path}, line {number}", _parse_json(line, path, first_line=number))
 
 
-def _row(place: str, pairs: Iterable[tuple[str, Any]], delimiter: str | None) -> Row:
-    row = Row(place, {}, delimiter)
-    for column, value in pairs:
-        if value is None or value != value or (isinstance(value, str) and not value.strip()):  # pandas writes NaN
-            continue
-        if (name := column.strip().lower()) in row.cells:
-            raise row.error(f"two columns are named {name}. Rename one.")
-        row.cells[name] = value
-    return row
-
-
-def _refuse_a_total(row: Row) -> None:
-    label = next((value for value in row.cells.values() if not value.isdecimal()), "")
-    if _TOTAL.fullmatch(unicodedata.normalize("NFKC", label).strip(" :")):
-        raise row.error(f"it starts with {label!r}, so it looks like a spreadsheet's total. Remove the row.")
-
-
-def _text(path: Path) -> str:
-    data = path.read_bytes()
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-
-
-def _json(path: Path) -> _Records:
-    """Objects one after another, or in one list. People give both forms either suffix."""
-    text, decoder = _text(path), json.JSONDecoder()
-
-    def skip(position: int) -> int:
-        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
-
-    position, line, counted = skip(0), 1, 0
-    try:
-        if listed := text.startswith("[", position):
-            json.loads(text)  # checks the commas and brackets, so that the walk below only has to find the lines
-            position = skip(position + 1)
-        while position < len(text) and not (listed and text[position] == "]"):
-            line, counted = line + text.count("\n", counted, position), position
-            record, end = decoder.raw_decode(text, position)
-            if not isinstance(record, dict):
-                raise SetupError(f"{path}, line {line}: a row must be a JSON object, but this is {record!r:.60}.")
-            yield f"line {line}", record.items()
-            position = skip(end)
-            if listed and text[position] == ",":
-                position = skip(position + 1)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        # An object that is left open is noticed only on the next line.
-        where = f"line {error.lineno}" if listed else f"line {line}"
-        raise SetupError(f"{path}, {where}: the JSON is not valid. {error}.") from None
+        line = first_line + error.lineno - 1
+        raise SetupError(
+            f"{path}, line {line}: the JSON is not valid ({error.msg}, at column {error.colno}). "
+            "The file must hold one whole object on each line, or one list of objects."
+        ) from None
 
 
-def _csv(path: Path, text: str, delimiter: str) -> _Records:
+def _json_row(place: str, record: Any) -> Row:
+    if not isinstance(record, dict):
+        raise SetupError(f"{place}: a row must be a JSON object, but this is {record!r:.60}.")
+    return _make_row(place, record.items())
+
+
+def _read_csv(path: Path) -> Iterator[Row]:
+    text = read_text(path)
+    delimiter = _delimiter_of(text)
+    header: list[str] = []
+    for place, cells in _csv_records(path, text, delimiter):
+        if _is_blank(cells):
+            continue
+        if not header:
+            header = cells
+            continue
+        if not _is_blank(cells[len(header) :]):
+            raise SetupError(
+                f"{place}: the row has {len(cells)} cells, but the header has {len(header)}. "
+                f"The column names must come first, and a cell that holds {delimiter!r} needs double quotes."
+            )
+        named_cells = [(column, cell) for column, cell in zip(header, cells, strict=False) if column.strip()]
+        yield _make_row(place, named_cells, delimiter)
+
+
+def _delimiter_of(text: str) -> str:
+    """Only the header decides, since the cells below it may hold any punctuation."""
+    header = text.lstrip().partition("\n")[0]
+    try:
+        return csv.Sniffer().sniff(header[:_HEADER_SAMPLE], _DELIMITERS).delimiter
+    except csv.Error:  # a table of one column has none
+        return ","
+
+
+def _csv_records(path: Path, text: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    """The place where each record starts, and its cells. A quoted cell may span lines."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
     line = 1
     try:
         for cells in reader:
-            if not header:
-                header = cells if "".join(cells).strip() else []
-            elif "".join(cells[len(header) :]).strip():
-                raise SetupError(
-                    f"{path}, line {line}: the row has {len(cells)} cells, but the header has {len(header)}. "
-                    f"The column names must come first, and a cell that holds {delimiter!r} needs double quotes."
-                )
-            else:
-                yield f"line {line}", [pair for pair in zip(header, cells, strict=False) if pair[0].strip()]
+            yield f"{path}, line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise SetupError(f"{path}, line {line}: the CSV is not valid ({error}). Check its double quotes.") from None
 
 
-def _parquet(path: Path) -> _Records:
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def _refuse_a_total(row: Row) -> None:
+    labels = [value for value in row.cells.values() if not value.isdecimal()]
+    if labels and _TOTAL.fullmatch(unicodedata.normalize("NFKC", labels[0]).strip(" :")):
+        raise row.error(f"it starts with {labels[0]!r}, so it looks like a spreadsheet's total. Remove the row.")
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
     require_extra("math", "pyarrow")
     import pyarrow.parquet
 
@@ -195,4 +199,27 @@ def _parquet(path: Path) -> _Records:
         records = pyarrow.parquet.ParquetFile(path).read().to_pylist()
     except pyarrow.ArrowException as error:
         raise SetupError(f"{path} is not a valid Parquet file: {error}") from None
-    return ((f"row {number}", record.items()) for number, record in enumerate(records, 1))
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror or error}.") from None
+    for number, record in enumerate(records, 1):
+        yield _make_row(f"{path}, row {number}", record.items())
+
+
+def _make_row(place: str, named_cells: Iterable[tuple[str, Any]], delimiter: str | None = None) -> Row:
+    row = Row(place, {}, delimiter)
+    for column, value in named_cells:
+        if _is_empty(value):
+            continue
+        name = column.strip().lower()
+        if name in row.cells:
+            raise row.error(f"two columns are named {name}. Rename one.")
+        row.cells[name] = value
+    return row
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, float):
+        return math.isnan(value)  # how pandas writes an empty cell
+    return value is None

@@ -10,7 +10,7 @@ from arl_envs import make
 from arl_envs.errors import SetupError
 from arl_envs.math import grader
 from arl_envs.math.problems import last_box
-from tests.support.cases import FOLDERS
+from tests.support.cases import DATA, needs_data
 
 pytestmark = pytest.mark.heavy
 
@@ -223,13 +223,11 @@ def test_bad_data_and_options_are_refused(folder, tmp_path):
             make("math", folder, **{option: value})
 
 
+@needs_data
 @pytest.mark.conformance
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_the_expert_wins_every_sample_problem(split):
-    data = FOLDERS["ARL_TEST_DATA"]
-    if not data.is_dir():
-        pytest.skip(f"{data} is absent. Set ARL_TEST_DATA to run this.")
-    with make("math", data / "math", split) as env:
+    with make("math", DATA / "math", split) as env:
         for task in range(env.num_tasks):
             problem, _ = env.reset(seed=task)
             assert env.step(env.expert())[1] == 1, problem

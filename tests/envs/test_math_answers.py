@@ -9,7 +9,7 @@ import re
 import pytest
 
 from arl_envs.math.grader import Grader
-from tests.support.cases import FOLDERS
+from tests.support.cases import DATA, needs_data
 
 pytestmark = pytest.mark.heavy
 
@@ -150,11 +150,10 @@ def test_a_monstrous_answer_is_wrong(grader, answer):
     assert not grader.equal("", "2", answer)
 
 
+@needs_data
 @pytest.mark.conformance
 def test_the_samples_answers_differ_from_their_neighbours_and_survive_respacing(grader):
-    if not FOLDERS["ARL_TEST_DATA"].is_dir():
-        pytest.skip("Set ARL_TEST_DATA to run this.")
-    rows = map(json.loads, (FOLDERS["ARL_TEST_DATA"] / "math" / "test.jsonl").read_text().splitlines())
+    rows = map(json.loads, (DATA / "math" / "test.jsonl").read_text().splitlines())
     answers = sorted({row["answer"] for row in rows})
     for answer in answers:
         assert grader.equal("", answer, rf"\displaystyle {answer}"), answer

@@ -11,7 +11,7 @@ from arl_envs import make
 from arl_envs.errors import SetupError
 from arl_envs.swegym import workspace
 from tests.envs.repository import PATCH, TEST_PATCH, instance_writer, site
-from tests.support.cases import FOLDERS, ROOT
+from tests.support.cases import DATA, ROOT, needs_data
 
 pytestmark = pytest.mark.heavy
 
@@ -66,10 +66,8 @@ def test_tools_and_state(env):
     assert fixed != start
     assert "+    return a + b" in env.step("shell git diff")[0]
     assert env.step("create calc/new/file.py\nx = 1")[4]["state"] != fixed
-    assert env.step("shell cat calc/new/file.py; rm -r calc/new")[::4] == (
-        "x = 1\nExit status 0.",
-        info | {"state": fixed},
-    )
+    observation, *_, after = env.step("shell cat calc/new/file.py; rm -r calc/new")
+    assert (observation, after) == ("x = 1\nExit status 0.", info | {"state": fixed})
     assert env.step("shell echo early; sleep 30")[0] == "early\nStopped after 2 seconds."
     assert len(env.step("shell seq 100000")[0]) < 8100
     assert env.step("submit")[1] == 1
@@ -154,7 +152,8 @@ def test_source_that_only_changes_what_the_tests_report_earns_nothing(env, cheat
 @pytest.mark.parametrize("file", ["arith.py", "calc/testing.py", "numbers2/core.py", "src/arith.py"])
 def test_a_real_fix_in_a_new_file_wins(env, file):
     env.step(f"create {file}\ndef add(a, b):\n    return a + b")
-    env.step(f"create calc/__init__.py\nfrom {file.removeprefix('src/')[:-3].replace('/', '.')} import add")
+    module = file.removeprefix("src/").removesuffix(".py").replace("/", ".")
+    env.step(f"create calc/__init__.py\nfrom {module} import add")
     assert env.step("submit")[:2] == ("2 of 2 tests pass.", 1)
 
 
@@ -228,7 +227,8 @@ def test_code_that_hangs_the_tests_loses(env, monkeypatch):
 
 
 def test_links_and_git_settings_do_not_reach_the_host(env, tmp_path):
-    (outside := tmp_path / "outside").mkdir(mode=0o500 if os.geteuid() == 0 else 0o700)
+    outside = tmp_path / "outside"
+    outside.mkdir(mode=0o500 if os.geteuid() == 0 else 0o700)
     (outside / "file").write_text("a - b")
     env.step(f"shell ln -s {outside} calc/out; git config core.fsmonitor 'touch {outside}/ran'; chmod 0 tests")
     assert not env.step("view calc/out/file")[4]["valid"]
@@ -257,7 +257,8 @@ def test_an_sdist_runs_only_if_its_hash_is_right(write, tmp_path_factory, tmp_pa
     assert not (tmp_path / "built").exists()
     root, _ = site(tmp_path_factory.getbasetemp())
     digest = hashlib.sha256((root / "calc-1.0.tar.gz").read_bytes()).hexdigest()
-    (killed := root / f"home/cache/swegym/tree-{digest}.draft-killed").mkdir()
+    killed = root / f"home/cache/swegym/tree-{digest}.draft-killed"
+    killed.mkdir()
     with make("swegym", write(sdist="calc==1.0", sdist_sha256=digest)) as env:
         assert (tmp_path / "built").exists()
         assert not killed.exists()
@@ -279,17 +280,19 @@ def test_bad_instances_are_refused(write, changes, message):
         make("swegym", write(**changes))
 
 
+@needs_data
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:The instance")
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_each_sample_fails_before_its_patch_and_passes_after(split, tmp_path_factory, monkeypatch):
     """Installs the samples' packages with pip."""
     monkeypatch.setenv("ARL_HOME", str(tmp_path_factory.getbasetemp() / "samples"))
-    data = FOLDERS["ARL_TEST_DATA"] / "swe_gym"
+    data = DATA / "swe_gym"
     rows = {row["instance_id"]: row for row in map(json.loads, (data / "instances.jsonl").read_bytes().splitlines())}
     with make("swegym", data, split) as env:
         for task in range(env.num_tasks):
             row = rows[env.reset(seed=task)[1]["state"].split()[0]]
-            passing, failing = len(row["PASS_TO_PASS"]), len(row["FAIL_TO_PASS"])
+            passing = len(row["PASS_TO_PASS"])
+            failing = len(row["FAIL_TO_PASS"])
             assert env.step("submit")[:2] == (f"{passing} of {passing + failing} tests pass.", 0)
             assert follow_expert(env, task)[1] == 1

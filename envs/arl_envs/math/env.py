@@ -7,7 +7,8 @@ from typing import Any
 
 import gymnasium
 
-from arl_envs.errors import SetupError, require, require_integer
+from arl_envs.errors import SetupError, require_boolean, require_integer
+from arl_envs.game import StepResult, choose_task
 from arl_envs.math.grader import shared_grader
 from arl_envs.math.problems import last_box, load
 from arl_envs.resources import data_path, require_extra
@@ -39,41 +40,52 @@ class ToolMath(gymnasium.Env[str, str]):
         timeout: int = 10,
         sandbox: str = "bubblewrap",
     ) -> None:
-        require(type(mask_void_turns) is bool, "mask_void_turns", mask_void_turns, "true or false")
+        require_boolean("mask_void_turns", mask_void_turns)
         require_integer("min_level", min_level, 0, 100)
         require_integer("timeout", timeout, 1, 60)
         require_extra("math", "latex2sympy2_extended")
         path = data_path("math", data)
-        self._problems = [one for one in load(path, split) if split != "train" or one.level >= min_level]
+        self._problems = list(load(path, split))
+        if split == "train":
+            self._problems = [problem for problem in self._problems if problem.level >= min_level]
         if not self._problems:
             raise SetupError(f"No training problem in {path} has a level of {min_level} or more. Lower min_level.")
-        self.num_tasks, self._mask_void_turns = len(self._problems), mask_void_turns
+        self.num_tasks = len(self._problems)
+        self._mask_void_turns = mask_void_turns
         self._sandbox = Sandbox(sandbox, Limits(seconds=timeout), hidden=[path])
         self._grader = shared_grader(sandbox)
         self._grader.users.add(self)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
-        task = int(self.np_random.integers(self.num_tasks)) if seed is None else seed
-        self._problem, self._history = self._problems[task % self.num_tasks], hashlib.sha256()
-        return self._problem.text, self._info(self._problem.key)
+        self._problem = self._problems[choose_task(self, seed, self.num_tasks)]
+        self._history = hashlib.sha256()
+        return self._problem.text, self._record(self._problem.key)
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        action = action.encode(errors="replace").decode()
-        block = re.search(self.stop_pattern, action)
-        observation, answer = "", last_box(action[: block.start()] if block else action)
+    def step(self, action: str) -> StepResult:
+        reply = action.encode(errors="replace").decode()
+        block = re.search(self.stop_pattern, reply)
         if block:
-            action = action[: block.end()]
-            result = self._sandbox.python(f"{_PRELUDE}exec(compile({block[1]!r}, '<code>', 'exec'))")
-            observation, answer = self._describe(result), last_box(result.stdout) or answer
-        void = not block and answer is None
-        won = bool(answer) and self._grader.equal(self._problem.text, self._problem.answer, answer or "")
-        info = self._info(action, observation) | {"valid": not void, "success": won}
-        info["masked"] = void and self._mask_void_turns
-        return observation, float(won), void or answer is not None, False, info
+            reply = reply[: block.end()]
+            result = self._run_code(block[1])
+            observation = self._describe(result)
+            answer = last_box(result.stdout) or last_box(reply[: block.start()])
+        else:
+            observation = ""
+            answer = last_box(reply)
+
+        won = False
+        if answer:
+            won = self._grader.equal(self._problem.text, self._problem.answer, answer)
+        is_void = block is None and answer is None  # a turn with neither code nor an answer
+        terminated = is_void or answer is not None
+        info = self._record(reply, observation)
+        info |= {"valid": not is_void, "success": won, "masked": is_void and self._mask_void_turns}
+        return observation, float(won), terminated, False, info
 
     def expert(self) -> str:
         """The worked solution if it ends in the answer, or else the answer alone. It does not use the tool."""
-        solution, answer = self._problem.solution, self._problem.answer
+        solution = self._problem.solution
+        answer = self._problem.answer
         if last_box(solution) == answer and not re.search(self.stop_pattern, solution):
             return solution
         return f"The answer is \\boxed{{{answer}}}."
@@ -81,14 +93,24 @@ class ToolMath(gymnasium.Env[str, str]):
     def close(self) -> None:
         self._grader.release(self)
 
+    def _run_code(self, code: str) -> Result:
+        return self._sandbox.python(f"{_PRELUDE}exec(compile({code!r}, '<code>', 'exec'))")
+
     def _describe(self, result: Result) -> str:
         if result.timed_out:
             return f"The code was stopped after {self._sandbox.limits.seconds} seconds."
-        text = result.stderr.strip().rpartition("\n")[2] or result.stdout.strip()
-        silence = f"The code ended with status {result.status}." if result.status else "The code printed nothing."
-        return shorten(text, _OUTPUT_LENGTH) or silence
+        last_error_line = result.stderr.strip().rpartition("\n")[2]
+        text = last_error_line or result.stdout.strip()
+        if text:
+            return shorten(text, _OUTPUT_LENGTH)
+        if result.status:
+            return f"The code ended with status {result.status}."
+        return "The code printed nothing."
 
-    def _info(self, *turn: str) -> dict[str, Any]:
-        self._history.update(ascii(turn).encode())
+    def _record(self, *texts: str) -> dict[str, Any]:
+        """Add the texts to the episode's history, and return the info, whose state is a digest of that history."""
+        self._history.update(ascii(texts).encode())
         info = {"task": self._problem.text, "state": self._history.hexdigest()}
-        return info | {"task_type": self._problem.subject} if self._problem.subject else info
+        if self._problem.subject:
+            info["task_type"] = self._problem.subject
+        return info

@@ -6,216 +6,193 @@ It compares the structure here, as text, and hands only single expressions to th
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import product
 
+from arl_envs.math import structure
 from arl_envs.math.question import asked_base, asked_variable, asks_for, asks_for_a_rate, asks_for_percent
 from arl_envs.math.spelling import OPEN_TEXT, enclosed, normalized, split, squeezed, unmarked
-from arl_envs.math.units import fits_problem, in_base, quantity
+from arl_envs.math.units import Quantity, fits_problem, in_base, quantity
 
-LONGEST_ANSWER = 1000  # characters
-DEEPEST = 20  # brackets within brackets
-_GREEK = "alpha|beta|gamma|delta|Delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|varphi|psi|omega|ell"
-_NAME = rf"(?:[A-Za-hj-z]|\\(?:{_GREEK})|«[^«»]*»)(?:_\w|_\{{[^{{}}]*\}})?'*"
-_POINTS = r"(?:m?\\angle)?[A-Z]{1,3}|\|[A-Z]{2}\||\\overline\{[A-Z]{2}\}"
-_UNKNOWN = re.compile(rf"{_NAME}(?:(?:\^\{{-1\}})?\([^()]+\))?|\((?:{_NAME},)+{_NAME}\)|{_POINTS}|[A-Z][a-z]+")
-_MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(.*)\\end\{[pb]?matrix\}")
-_MIRRORED = {">": "<", "≥": "≤"}
+MAX_ANSWER_LENGTH = 1000  # characters
+MAX_NESTING = 20  # brackets within brackets
+_TOO_DEEP = re.compile(r"(?:(?:\\?[({\[]) ?){" + str(MAX_NESTING) + "}")
+_PERCENT = ("percent",)
+_DEGREE = ("degree",)
+
+Ask = Callable[[str, list[str]], bool]  # calls a function of symbolic.py by name
 
 
-def is_right(problem: str, reference: str, answer: str, ask: Callable[[str, list[str]], bool]) -> bool:
-    """`ask` calls a function of symbolic.py."""
-    if squeezed(reference) == squeezed(answer):
+def is_right(problem: str, reference: str, answer: str, ask: Ask) -> bool:
+    if _same_text(reference, answer):
         return True
-    if len(answer) > max(LONGEST_ANSWER, 2 * len(reference)) or re.search(
-        rf"(?:(?:\\?[({{\[]) ?){{{DEEPEST}}}", answer
-    ):
+    if len(answer) > max(MAX_ANSWER_LENGTH, 2 * len(reference)) or _TOO_DEEP.search(answer):
         return False
     return _Comparison(problem, ask).same(normalized(reference), normalized(answer))
 
 
 @dataclass(frozen=True, slots=True)
 class _Comparison:
+    """Works from the outside in: a list, an item, a value, a quantity, and at last an expression.
+
+    In each method, `wanted` comes from the reference and `given` from the model's answer.
+    """
+
     problem: str
-    ask: Callable[[str, list[str]], bool]
+    ask: Ask
 
     def same(self, reference: str, answer: str) -> bool:
-        if squeezed(reference) == squeezed(answer):
+        if _same_text(reference, answer):
             return True
-        wanted, given = _items(reference), _items(answer)
+        wanted = structure.items_of(reference)
+        given = structure.items_of(answer)
         if len(wanted) > 1 and len(given) == 1:
-            given = _members(answer, may_be_a_list=len(wanted) > 2 or not enclosed(reference))
-        if (point := _as_point(wanted)) and not _as_point(given):
-            return self._same_item(point, answer if len(given) == 1 else f"({answer})")
-        if (point := _as_point(given)) and len(wanted) == 1:
-            return self._same_item(reference, point)
+            given = structure.members_of(answer, may_be_a_list=len(wanted) > 2 or not enclosed(reference))
+
+        wanted_point = structure.as_point(wanted)
+        given_point = structure.as_point(given)
+        if wanted_point and not given_point:
+            return self._same_item(wanted_point, answer if len(given) == 1 else f"({answer})")
+        if given_point and len(wanted) == 1:
+            return self._same_item(reference, given_point)
+        return self._same_in_any_order(wanted, given)
+
+    def _same_in_any_order(self, wanted: list[str], given: list[str]) -> bool:
         if len(wanted) != len(given):
             return False
+        unmatched = list(given)
         for item in wanted:
-            match = next((one for one in given if self._same_item(item, one)), None)
+            match = next((candidate for candidate in unmatched if self._same_item(item, candidate)), None)
             if match is None:
                 return False
-            given.remove(match)
+            unmatched.remove(match)
         return True
 
     def _same_item(self, reference: str, answer: str) -> bool:
-        """Each side of the answer's equation must have the value, so a false one is wrong."""
-        wanted_sides, given_sides = _sides(reference), _sides(answer)
-        wanted_name, wanted = _named(wanted_sides)
-        given_name, given = _named(given_sides)
+        """Each side of the answer's equation must have the value, so a false equation is wrong."""
+        wanted_sides = structure.sides_of(reference)
+        given_sides = structure.sides_of(answer)
+        wanted_name, wanted = structure.assignment_in(wanted_sides)
+        given_name, given = structure.assignment_in(given_sides)
         if given_name is None and len(given) == 2 and len(wanted_sides) == 1 and self._is_asked_for(given[0]):
             given = given[1:]
-        asked = wanted_name or (asked_variable(self.problem) if len(given_name or "") == 1 else None)
-        same_name = None in (asked, given_name) or asked == given_name
-        exact, *rounded = split(answer, "≈")[::2]
-        if rounded and exact and not _UNKNOWN.fullmatch(squeezed(exact)):
-            values = [quantity(text, self.problem).value for text in (given[-1], rounded[0])]
-            if not self.ask("is_near", values):
-                return False
-        if same_name and all(self._same_value(one, other) for one in wanted for other in given):
+        if not self._rounding_holds(answer, exact_value=given[-1]):
+            return False
+        if self._names_agree(wanted_name, given_name) and self._all_the_same_value(wanted, given):
             return True
-        is_solved = wanted_name is not None and not re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", wanted[0]))
-        are_equations = len(wanted_sides) == len(given_sides) == 2
+
+        are_equations = len(wanted_sides) == 2 and len(given_sides) == 2
+        is_solved = wanted_name is not None and not structure.has_a_variable(wanted[0])  # 2x = 10 is not x = 5
         return are_equations and not is_solved and self.ask("same_equation", [*wanted_sides, *given_sides])
 
     def _is_asked_for(self, expression: str) -> bool:
-        """As a + b is in the answer a + b = 5."""
+        """Whether the problem asks for this side of the answer, as it may for a + b in a + b = 5."""
         expression = squeezed(expression)
-        has_a_variable = re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", expression))
-        is_a_sum = re.fullmatch(r"[a-z](\+[a-z])+", expression) and "sum" in self.problem
-        return bool(is_a_sum or (has_a_variable and asks_for(expression, self.problem)))
+        if re.fullmatch(r"[a-z](\+[a-z])+", expression) and "sum" in self.problem:
+            return True
+        return structure.has_a_variable(expression) and asks_for(expression, self.problem)
+
+    def _rounding_holds(self, answer: str, exact_value: str) -> bool:
+        """False for an answer such as 5 ≈ 7."""
+        exact, *rounded = split(answer, "≈")
+        if not rounded or not exact or structure.is_unknown(exact):
+            return True
+        values = [quantity(text, self.problem).value for text in (exact_value, rounded[0])]
+        return self.ask("is_near", values)
+
+    def _names_agree(self, wanted_name: str | None, given_name: str | None) -> bool:
+        """False for y = 5, where the reference or the problem speaks of x."""
+        if given_name is None:
+            return True
+        if wanted_name is None and len(given_name) == 1:
+            wanted_name = asked_variable(self.problem)
+        return wanted_name is None or wanted_name == given_name
+
+    def _all_the_same_value(self, wanted: list[str], given: list[str]) -> bool:
+        return all(self._same_value(reference, answer) for reference, answer in product(wanted, given))
 
     def _same_value(self, reference: str, answer: str) -> bool:
-        if squeezed(reference) == squeezed(answer):
+        if _same_text(reference, answer):
             return True
-        (wanted_form, wanted), (given_form, given) = _structure(reference), _structure(answer)
-        if {wanted_form, given_form} == {":", ""} and len(wanted + given) == 3:  # a ratio, beside a number
-            return self._same_quantity(*("({})/({})".format(*one) if one[1:] else one[0] for one in (wanted, given)))
-        if wanted_form != given_form or len(wanted) != len(given):
+        wanted = structure.structure_of(reference)
+        given = structure.structure_of(answer)
+        is_ratio_and_number = {wanted.form, given.form} == {structure.RATIO, structure.SINGLE_VALUE}
+        if is_ratio_and_number and len(wanted.parts) + len(given.parts) == 3:
+            return self._same_quantity(_as_fraction(wanted.parts), _as_fraction(given.parts))
+        if wanted.form != given.form or len(wanted.parts) != len(given.parts):
             return False
-        if not wanted_form:
-            return self._same_quantity(wanted[0], given[0])
-        return all(map(self.same, wanted, given))
+        if wanted.form == structure.SINGLE_VALUE:
+            return self._same_quantity(wanted.parts[0], given.parts[0])
+        return all(map(self.same, wanted.parts, given.parts))
 
     def _same_quantity(self, reference: str, answer: str) -> bool:
         if in_base(reference) or in_base(answer):
             return self._same_digits(reference, answer)
-        read = partial(quantity, problem=self.problem)
-        wanted = read(reference)
-        given = read(answer, expects_unit=bool(wanted.unit))
-        if given.unit and not wanted.unit and (with_unit := read(reference, expects_unit=True)).unit == given.unit:
-            wanted = with_unit
-        if wanted.unit == ("percent",) and not given.unit:
-            return any(self._same_expression(value, given.value) for value in (wanted.value, f"({wanted.value})/100"))
-        if given.unit == ("percent",) and not wanted.unit and not asks_for_percent(self.problem):
-            values = [f"({given.value})/100", *([given.value] if asks_for_a_rate(self.problem) else [])]
-            return any(self._same_expression(wanted.value, value) for value in values)
-        if given.unit and given.unit != wanted.unit:
-            is_in_radians = given.unit == ("degree",) and r"\pi" in wanted.value
-            if wanted.unit or is_in_radians or not fits_problem(given.unit, self.problem):
-                return False
-        return self._same_expression(wanted.value, given.value)
+        wanted = quantity(reference, self.problem)
+        given = quantity(answer, self.problem, expects_unit=bool(wanted.unit))
+        if given.unit and not wanted.unit:  # the reference's last letter may be that unit, and no variable
+            with_unit = quantity(reference, self.problem, expects_unit=True)
+            if with_unit.unit == given.unit:
+                wanted = with_unit
+
+        if wanted.unit == _PERCENT and not given.unit:
+            readings = [wanted.value, f"({wanted.value})/100"]
+            return any(self._same_expression(reading, given.value) for reading in readings)
+        if given.unit == _PERCENT and not wanted.unit and not asks_for_percent(self.problem):
+            readings = [f"({given.value})/100"]
+            if asks_for_a_rate(self.problem):
+                readings.append(given.value)
+            return any(self._same_expression(wanted.value, reading) for reading in readings)
+        return self._units_agree(wanted, given) and self._same_expression(wanted.value, given.value)
+
+    def _units_agree(self, wanted: Quantity, given: Quantity) -> bool:
+        """The answer may leave the unit out, or add one that fits the problem."""
+        if not given.unit or given.unit == wanted.unit:
+            return True
+        if wanted.unit:
+            return False
+        if given.unit == _DEGREE and r"\pi" in wanted.value:  # the reference is in radians
+            return False
+        return fits_problem(given.unit, self.problem)
 
     def _same_digits(self, reference: str, answer: str) -> bool:
         """The base may be left out on one side, if it is the one that the problem asks for."""
         base = asked_base(self.problem) or "10"
-        wanted, given = (in_base(text) or in_base(f"{text}_{base}") for text in (reference, answer))
+        wanted = in_base(reference) or in_base(f"{reference}_{base}")
+        given = in_base(answer) or in_base(f"{answer}_{base}")
         return wanted == given
 
     def _same_expression(self, reference: str, answer: str) -> bool:
-        if squeezed(reference) == squeezed(answer):
+        if _same_text(reference, answer):
             return True
         if _is_words(reference) or answer.startswith(OPEN_TEXT):
             return _as_words(reference) == _as_words(answer)
-        if re.fullmatch(r"-?\d+ -?\d+", f"{reference} {answer}"):
+        if _is_integer(reference) and _is_integer(answer):
             return int(reference) == int(answer)
         return self.ask("same_value", [unmarked(reference), unmarked(answer)])
 
 
-def _items(text: str) -> list[str]:
-    """The members of a list, a set or a union. A ± makes two."""
-    if (pair := enclosed(text)) and pair[0] in ("{", r"\{"):
-        text = pair[1]
-    items = []
-    for item in split(text, ",", r"\cup")[::2]:
-        signs = ("+", "-") if r"\pm" in item and not enclosed(item) else ("",)
-        items += [re.sub(r"\\pm(?![a-z])", sign, item) if sign else item for sign in signs]
-    return items
+def _same_text(reference: str, answer: str) -> bool:
+    return squeezed(reference) == squeezed(answer)
 
 
-def _members(answer: str, *, may_be_a_list: bool) -> list[str]:
-    """Of x ∈ {1, 2}, or of a list as Python prints it, which with two members could also be an interval."""
-    _, (*_, value) = _named(_sides(answer))
-    pair = enclosed(value)
-    if pair and may_be_a_list and pair[0] + pair[2] == "[]" and value == answer:
-        return _items(pair[1])
-    return _items(value if pair and pair[0] == r"\{" else answer)
+def _as_fraction(parts: list[str]) -> str:
+    """The two parts of a ratio as one value. A single value stays as it is."""
+    if len(parts) == 1:
+        return parts[0]
+    numerator, denominator = parts
+    return f"({numerator})/({denominator})"
 
 
-def _as_point(items: list[str]) -> str | None:
-    """y = 2, x = 1 is (x,y) = (1,2)."""
-    named = {name: values[0] for name, values in map(_named, map(_sides, items)) if name and len(values) == 1}
-    if len(items) < 2 or len(named) != len(items):
-        return None
-    names = sorted(named) if set(named) <= set("xyz") or set(named) <= set("abcd") else list(named)
-    return f"({','.join(names)})=({','.join(named[name] for name in names)})"
-
-
-def _sides(item: str) -> list[str]:
-    """The sides of an equation. 1 < x ≤ 2 is read as x = (1,2], and what follows an ≈ is only a remark."""
-    exact, *rounded = split(item, "≈")[::2]
-    if rounded and (not exact or _UNKNOWN.fullmatch(squeezed(exact))):
-        exact = rounded[0]
-    terms, signs = _chain(exact)
-    unknowns = [place for place, term in enumerate(terms) if re.fullmatch(_NAME, term) and term != r"\infty"]
-    if not signs or len(unknowns) != 1 or unknowns[0] > 1 or len(terms) - unknowns[0] > 2:
-        return split(exact, "=")[::2]
-    (place,) = unknowns
-    opening, low = ("(", r"-\infty") if place == 0 else ("(" if signs[0] == "<" else "[", terms[0])
-    closing, high = (")", r"\infty") if place == len(signs) else (")" if signs[-1] == "<" else "]", terms[-1])
-    return [terms[place], f"{opening}{low},{high}{closing}"]
-
-
-def _chain(text: str) -> tuple[list[str], list[str]]:
-    """An inequality's terms from the lowest up, and the signs between them."""
-    parts = split(text, "<", "≤", *_MIRRORED)
-    terms, signs = parts[::2], parts[1::2]
-    if set(signs) <= _MIRRORED.keys():
-        return terms[::-1], [_MIRRORED[sign] for sign in reversed(signs)]
-    return ([text], []) if set(signs) & _MIRRORED.keys() else (terms, signs)
-
-
-def _named(sides: list[str]) -> tuple[str | None, list[str]]:
-    """The unknown that an equation gives a value to, and the other sides."""
-    if len(sides) > 1:
-        for name, rest in ((sides[0], sides[1:]), (sides[-1], sides[:-1])):
-            if _UNKNOWN.fullmatch(squeezed(name)):
-                return squeezed(name), rest
-    return None, sides
-
-
-def _structure(text: str) -> tuple[str, list[str]]:
-    """A form, which must be the same on both sides, and its parts in order. A single value has the form ""."""
-    if matrix := _MATRIX.fullmatch(text):
-        rows = [split(row, "&")[::2] for row in split(matrix[1], "\\\\")[::2] if row]
-        is_vector = all(len(row) == 1 for row in rows)
-        return "()" if is_vector else str([len(row) for row in rows]), [cell for row in rows for cell in row]
-    if len(items := _items(text)) > 1:
-        return "set", [",".join(items)]
-    if (pair := enclosed(text)) and len(parts := split(pair[1], ",")[::2]) > 1:
-        return pair[0] + pair[2], parts
-    terms, signs = _chain(text)
-    if signs:
-        return "".join(signs), terms
-    for sign in ("≠", ":"):
-        if len(parts := split(text, sign)[::2]) > 1:
-            return sign, parts
-    return "", items
+def _is_integer(text: str) -> bool:
+    return re.fullmatch(r"-?\d+", text) is not None
 
 
 def _is_words(text: str) -> bool:
     """Two letters are a product, and so are more in the alphabet's order, as in abc."""
-    is_product = (len(text) < 3 or list(text) == sorted(text)) and text.lower() != "no"
-    return text.startswith(OPEN_TEXT) or (text.isalpha() and not is_product)
+    if text.startswith(OPEN_TEXT) or text.lower() == "no":
+        return True
+    is_product = len(text) < 3 or list(text) == sorted(text)
+    return text.isalpha() and not is_product
 
 
 def _as_words(text: str) -> list[str]:

@@ -27,6 +27,8 @@ class _TooCostly(Exception):
 
 
 class Grader:
+    """Owns the process that runs symbolic.py, which ends when the last of `users` is released."""
+
     def __init__(self, kind: str) -> None:
         self._sandbox = Sandbox(kind, Limits(memory=2**31))
         self._process: subprocess.Popen[bytes] | None = None
@@ -72,9 +74,9 @@ class Grader:
         try:
             status = process.wait(1)
         except subprocess.TimeoutExpired:
-            status = None
-        if status is None:
-            raise TimeoutError(f"The grader gave no answer in {_WALL_SECONDS} seconds. The host may be overloaded.")
+            raise TimeoutError(
+                f"The grader gave no answer in {_WALL_SECONDS} seconds. The host may be overloaded."
+            ) from None
         if status in (-signal.SIGPROF, 128 + signal.SIGPROF):
             raise _TooCostly
         cause = process.stderr.read().decode(errors="replace")[-500:]

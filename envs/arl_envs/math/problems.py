@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arl_envs.errors import SetupError, require
-from arl_envs.splits import SPLITS, WHOLE
-from arl_envs.tables import Row, held_out, read_table, tables_in
+from arl_envs.splits import SPLITS, WHOLE, held_out
+from arl_envs.tables import Row, read_table, tables_in
 
 _NO_ANSWER = "there is no answer, and no solution with a \\boxed{...}. Add one, or remove the row."
 
@@ -23,6 +23,7 @@ class Problem:
 
     @property
     def key(self) -> str:
+        """Equal for two problems that differ only in their spacing."""
         return " ".join(self.text.split())
 
 
@@ -31,52 +32,69 @@ def last_box(text: str) -> str | None:
     openings = list(re.finditer(r"\\boxed\s*\{", text))
     if not openings:
         return None
-    rest, depth = text[openings[-1].end() :], 1
-    for token in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
+    rest = text[openings[-1].end() :]
+    depth = 1
+    for token in re.finditer(r"\\.|[{}]", rest):  # the first form passes over an escaped brace
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
         if depth == 0:
             return rest[: token.start()]
     return None
 
 
 def load(path: Path, split: str) -> tuple[Problem, ...]:
-    if split == WHOLE and path.is_dir():
-        split = "test"
+    """A split's problems, from a folder with a file for each split, or from one file that is divided."""
     if not path.is_dir():
         require(split in (*SPLITS, WHOLE), "split", split, "train or test, since the data is one file")
-    files = tables_in(path) if path.is_dir() else {"": path}
-    if path.is_dir() and split not in files:
+        return _load_file(path, path.stat().st_mtime_ns, split)
+    if split == WHOLE:
+        split = "test"
+    files = tables_in(path)
+    if split not in files:
         raise SetupError(
             f"{path} has no file for the split {split!r}, such as {split}.jsonl. It has: {', '.join(files) or 'none'}. "
             "To have one file divided into train and test, give that file as the data."
         )
-    return _load(tuple((name, file, file.stat().st_mtime_ns) for name, file in files.items()), split)
+    edit_times = tuple(file.stat().st_mtime_ns for file in files.values())
+    return _load_folder(tuple(files.items()), edit_times, split)
+
+
+# The times are part of each cache's key, so that a file is read again after an edit.
+@functools.lru_cache(maxsize=16)
+def _load_file(path: Path, _edit_time: int, split: str) -> tuple[Problem, ...]:
+    problems = _read(path)
+    if split == WHOLE:
+        return problems
+    test_keys = held_out((problem.key for problem in problems), path)
+    if split == "test":
+        return tuple(problem for problem in problems if problem.key in test_keys)
+    return tuple(problem for problem in problems if problem.key not in test_keys)
 
 
 @functools.lru_cache(maxsize=16)
-def _load(versions: tuple[tuple[str, Path, int], ...], split: str) -> tuple[Problem, ...]:
-    files = {name: file for name, file, _ in versions}
-    if "" in files:
-        problems = _read(files[""])
-        if split == WHOLE:
-            return problems
-        test = held_out((problem.key for problem in problems), files[""])
-        return tuple(problem for problem in problems if (problem.key in test) == (split == "test"))
-    problems = _read(files[split])
+def _load_folder(
+    named_files: tuple[tuple[str, Path], ...], _edit_times: tuple[int, ...], split: str
+) -> tuple[Problem, ...]:
+    files = dict(named_files)
+    path = files.pop(split)
+    problems = _read(path)
     if split != "train":
         return problems
-    others = {problem.key for name, file in files.items() if name != "train" for problem in _read(file)}
-    kept = tuple(problem for problem in problems if problem.key not in others)
+    keys_of_other_splits = {problem.key for file in files.values() for problem in _read(file)}
+    kept = tuple(problem for problem in problems if problem.key not in keys_of_other_splits)
     if not kept:
-        raise SetupError(f"Every problem of {files[split]} is also in another split. Give each split its own.")
-    if dropped := len(problems) - len(kept):
-        warnings.warn(f"{files[split]}: left out {dropped} problems that another split also has.", stacklevel=1)
+        raise SetupError(f"Every problem of {path} is also in another split. Give each split its own.")
+    dropped = len(problems) - len(kept)
+    if dropped:
+        warnings.warn(f"{path}: left out {dropped} problems that another split also has.", stacklevel=1)
     return kept
 
 
 def _read(path: Path) -> tuple[Problem, ...]:
     rows = read_table(path)
-    problems = list(map(_problem, rows))
+    problems = [_problem(row) for row in rows]
     # MATH itself has a few solutions that end in an empty box, and a fetched file must stay as it is.
     unanswered = [row for row, problem in zip(rows, problems, strict=True) if not problem.answer]
     if len(unanswered) == len(rows):
@@ -87,13 +105,26 @@ def _read(path: Path) -> tuple[Problem, ...]:
 
 
 def _problem(row: Row) -> Problem:
-    text, solution = row.text("problem").strip(), row.text("solution", "").strip()
-    given = row.text("answer", "").strip()
-    answer = (last_box(given) if "\\boxed" in given else given) or last_box(solution) or ""
+    text = row.text("problem").strip()
+    solution = row.text("solution", "").strip()
+    answer = _reference_answer(row.text("answer", "").strip(), solution)
     if not answer and not solution:
         raise row.error(_NO_ANSWER)
-    if dollars := re.fullmatch(r"\$+([^$]+)\$+", answer):
-        answer = dollars[1]
     row.refuse_ambiguous_number("answer")
     level = re.search(r"\d{1,9}", str(row.cells.get("level", "")))  # 3, or "Level 3"
-    return Problem(text, answer, solution, row.text("subject", "").strip(), int(level[0]) if level else 0)
+    return Problem(
+        text=text,
+        answer=answer,
+        solution=solution,
+        subject=row.text("subject", "").strip(),
+        level=int(level[0]) if level else 0,
+    )
+
+
+def _reference_answer(cell: str, solution: str) -> str:
+    """The answer column without a box or dollar signs around it, or else what the solution boxes. It may be empty."""
+    if "\\boxed" in cell:
+        cell = last_box(cell) or ""
+    answer = cell or last_box(solution) or ""
+    in_dollars = re.fullmatch(r"\$+([^$]+)\$+", answer)
+    return in_dollars[1] if in_dollars else answer

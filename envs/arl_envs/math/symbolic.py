@@ -20,7 +20,8 @@ _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
 
 
 def same_value(reference: str, answer: str) -> bool:
-    wanted, given = _parse(reference), _parse(answer)
+    wanted = _parse(reference)
+    given = _parse(answer)
     if wanted == given or _is_zero(wanted - given):
         return not wanted.has(sympy.nan, sympy.zoo)
     return _rounds_to(wanted, answer) or _rounds_to(given, reference)
@@ -29,23 +30,27 @@ def same_value(reference: str, answer: str) -> bool:
 def same_equation(*sides: str) -> bool:
     """Each says that something is 0, and those two things differ by a constant factor."""
     left, right, other_left, other_right = map(_parse, sides)
-    wanted, given = left - right, other_left - other_right
+    wanted = left - right
+    given = other_left - other_right
     factor = sympy.simplify(wanted / given)
     return bool(wanted.free_symbols and factor.is_number and factor.is_finite and factor.is_nonzero)
 
 
 def is_near(exact: str, rounded: str) -> bool:
-    value, estimate = _parse(exact), _parse(rounded.removesuffix(r"\ldots").removesuffix(r"\dots").rstrip("."))
+    """Whether the two sides of an ≈ are within a tenth of each other."""
+    value = _parse(exact)
+    estimate = _parse(rounded.removesuffix(r"\ldots").removesuffix(r"\dots").rstrip("."))
     return bool(abs(value - estimate) <= abs(value) / 10)
 
 
 def _parse(text: str) -> Any:
-    text = re.sub(r"(\d+(?:\.\d+)?)°", r"{\\frac{\1\\pi}{180}}", text)
+    text = re.sub(r"(\d+(?:\.\d+)?)°", r"{\\frac{\1\\pi}{180}}", text)  # degrees to radians
+    without_log_bases = re.sub(r"\\[a-z]+_\{?\d+", "", text)
     # The parser would drop these, or add numbers that stand side by side.
-    if re.search(r"[°%,]|\d \d|\d ?_", re.sub(r"\\[a-z]+_\{?\d+", "", text)):
+    if re.search(r"[°%,]|\d \d|\d ?_", without_log_bases):
         raise ValueError(text)
     text = _REPEATING.sub(_as_fraction, text)
-    text = re.sub(r"(?<![_\d])(\d+) ?(?=\()|(\)) ?(?=[\d(]|\\frac)", r"\1\2\\cdot ", text)
+    text = re.sub(r"(?<![_\d])(\d+) ?(?=\()|(\)) ?(?=[\d(]|\\frac)", r"\1\2\\cdot ", text)  # 2(3) is a product
     expression = latex2sympy(
         text,
         normalization_config=NormalizationConfig(malformed_operators=True, boxed="none"),
@@ -56,9 +61,11 @@ def _parse(text: str) -> Any:
 
 
 def _as_fraction(match: re.Match[str]) -> str:
+    """A repeating decimal, exactly."""
     whole, fixed, period = match.groups()
     numerator = int(whole + fixed + period) - int(whole + fixed or 0)
-    return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+    denominator = "9" * len(period) + "0" * len(fixed)
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
 
 
 def _is_zero(difference: Any) -> bool:
@@ -66,6 +73,7 @@ def _is_zero(difference: Any) -> bool:
 
 
 def _rounds_to(value: Any, text: str) -> bool:
+    """Whether the text is a decimal with enough digits to stand for the value."""
     match = _DECIMAL.fullmatch(text)
     if match is None or not value.is_real or not value.is_number:
         return False
@@ -73,13 +81,23 @@ def _rounds_to(value: Any, text: str) -> bool:
     _, digits, exponent = decimal.as_tuple()
     error = abs(value - sympy.Rational(str(decimal)))
     if len(digits) > FLOAT_DIGITS:
-        return bool(error <= abs(value) / 10**FLOAT_DIGITS and not (value.is_Integer and error > 1e-6))
-    has_an_end = value.is_Rational and 10 ** value.q.bit_length() % value.q == 0
-    return not has_an_end and len(digits) >= ROUNDED_DIGITS and bool(2 * error <= sympy.Integer(10) ** exponent)
+        is_float_noise = error <= abs(value) / 10**FLOAT_DIGITS
+        misses_an_integer = value.is_Integer and error > 1e-6
+        return bool(is_float_noise and not misses_an_integer)
+    if len(digits) < ROUNDED_DIGITS or _is_terminating_decimal(value):
+        return False
+    last_place = sympy.Integer(10) ** exponent
+    return bool(2 * error <= last_place)
+
+
+def _is_terminating_decimal(value: Any) -> bool:
+    """Whether its denominator divides a power of ten."""
+    return bool(value.is_Rational and 10 ** value.q.bit_length() % value.q == 0)
 
 
 def main() -> None:
     logging.disable()
+    # Only the verdicts may reach the pipe, so whatever a library prints is discarded.
     replies = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(1, 2)

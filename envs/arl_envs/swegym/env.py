@@ -7,20 +7,22 @@ import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
-from arl_envs.errors import SetupError, require, require_integer
+from arl_envs.errors import SetupError, require_choice, require_integer
+from arl_envs.game import StepResult, choose_task
 from arl_envs.resources import cache_folder, data_path
 from arl_envs.sandbox import Sandbox, shorten
-from arl_envs.swegym.checks import checked
+from arl_envs.sandbox.runner import SYSTEM_PATH
+from arl_envs.swegym.checks import load_baseline
 from arl_envs.swegym.instances import Instance, load
 from arl_envs.swegym.prepare import Prepared, prepare
-from arl_envs.swegym.verdict import Baseline, gain, judged
-from arl_envs.swegym.workspace import DISK_BYTES, GRADING_SECONDS, Overfull, Workspace, sweep
+from arl_envs.swegym.verdict import Baseline, judge, partial_credit
+from arl_envs.swegym.workspace import DISK_BYTES, GRADING_SECONDS, DiskFull, Workspace, remove_abandoned_workspaces
 
-MOST_CHECKS = 8  # at one time, each of which may take 4 GiB
+_MAX_PARALLEL_CHECKS = 8  # each may take 4 GiB
 _OUTPUT_LENGTH = 8000
 _COMMANDS = """\
 shell COMMAND
@@ -39,9 +41,15 @@ NEW TEXT
   Replaces text that occurs exactly once.
 submit
   Ends the task. Changes to tests and to their configuration are discarded."""
-_VIEW = re.compile(r"view +(.+?)(?: ([0-9]{1,9}))?(?: ([0-9]{1,9}))?")
-_CREATE = re.compile(r"create ([^\n]+)(?:\n(.*))?", re.DOTALL)
-_EDIT = re.compile(r"edit ([^\n]+)\n<{7} SEARCH\n(.+?)\n={7}\n(?:(.*)\n)?>{7} REPLACE", re.DOTALL)
+_VIEW = re.compile(r"view +(?P<path>.+?)(?: (?P<first>[0-9]{1,9}))?(?: (?P<last>[0-9]{1,9}))?")
+_CREATE = re.compile(r"create (?P<path>[^\n]+)(?:\n(?P<text>.*))?", re.DOTALL)
+_EDIT = re.compile(r"edit (?P<path>[^\n]+)\n<{7} SEARCH\n(?P<old>.+?)\n={7}\n(?:(?P<new>.*)\n)?>{7} REPLACE", re.DOTALL)
+
+
+class _Task(NamedTuple):
+    instance: Instance
+    prepared: Prepared
+    baseline: Baseline
 
 
 class SweGym(gymnasium.Env[str, str]):
@@ -57,36 +65,40 @@ class SweGym(gymnasium.Env[str, str]):
         timeout: int = 120,
         sandbox: str = "bubblewrap",
     ) -> None:
-        require(reward in ("binary", "ratio"), "reward", reward, "binary or ratio")
+        require_choice("reward", reward, ("binary", "ratio"))
         require_integer("timeout", timeout, 1, GRADING_SECONDS)
         Sandbox(sandbox)  # refuses before anything is downloaded
-        if not shutil.which("git", path="/usr/local/bin:/usr/bin:/bin"):
+        if not shutil.which("git", path=SYSTEM_PATH):
             raise SetupError("swegym needs the system's git. Install it with `apt install git`.")
         path = data_path("swegym", data).absolute()
-        self._tasks = _usable(load(path, split), path, cache_folder("swegym").absolute(), sandbox)
-        self.num_tasks, self._pays_ratio = len(self._tasks), reward == "ratio"
-        self._kind, self._timeout = sandbox, timeout
+        self._tasks = _usable_tasks(load(path, split), path, cache_folder("swegym").absolute(), sandbox)
+        self.num_tasks = len(self._tasks)
+        self._pays_ratio = reward == "ratio"
+        self._sandbox_kind = sandbox
+        self._timeout = timeout
         self._workspace: Workspace | None = None
-        sweep()
+        remove_abandoned_workspaces()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
-        task = (int(self.np_random.integers(self.num_tasks)) if seed is None else seed) % self.num_tasks
+        task = self._tasks[choose_task(self, seed, self.num_tasks)]
         self.close()
-        self._instance, prepared, self._baseline = self._tasks[task]
-        self._workspace = Workspace(self._kind, prepared, self._timeout)
-        self._first_state = self._state = self._workspace.on_tree("state")
+        self._instance = task.instance
+        self._baseline = task.baseline
+        self._workspace = Workspace(self._sandbox_kind, task.prepared, self._timeout)
+        self._first_state = self._state = self._workspace.state()
         return self._instance.statement, self._info()
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> StepResult:
         if self._workspace is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
+        command = action.strip()
         try:
-            if action.strip() == "submit":
+            if command == "submit":
                 return self._submit(self._workspace)
-            valid, observation = self._obey(self._workspace, action.strip())
-            if valid and not action.lstrip().startswith("view"):
-                self._state = self._workspace.on_tree("state")
-        except Overfull:
+            valid, observation = self._execute(self._workspace, command)
+            if valid and not command.startswith("view"):
+                self._state = self._workspace.state()
+        except DiskFull:
             self.close()
             observation = f"The repository grew by more than {DISK_BYTES >> 20} MiB, which ends the task."
             return observation, 0.0, True, False, self._info() | {"valid": False, "success": False, "score": 0.0}
@@ -99,42 +111,57 @@ class SweGym(gymnasium.Env[str, str]):
             raise SetupError(f"The instance {self._instance.name} has no patch, so there is no expert. Add the column.")
         if self._state != self._first_state:
             return "submit"
-        return f"shell git apply <<'END_OF_PATCH'\n{self._instance.patch.removesuffix(chr(10))}\nEND_OF_PATCH"
+        patch = self._instance.patch.removesuffix("\n")
+        return f"shell git apply <<'END_OF_PATCH'\n{patch}\nEND_OF_PATCH"
 
     def close(self) -> None:
         if self._workspace:
             self._workspace.close()
         self._workspace = None
 
-    def _obey(self, workspace: Workspace, action: str) -> tuple[bool, str]:
-        if re.search("[\0\ud800-\udfff]", action):
+    def _execute(self, workspace: Workspace, command: str) -> tuple[bool, str]:
+        """Whether the command was valid, and the observation."""
+        if re.search("[\0\ud800-\udfff]", command):
             return False, "A command cannot hold NUL or broken Unicode."
-        if re.match(r"shell\s", action):
-            result = workspace.shell(action.removeprefix("shell"))
-            ending = f"Stopped after {self._timeout} seconds." if result.timed_out else f"Exit status {result.status}."
-            if result.exceeded:
-                ending = result.stderr.strip()
-            return True, f"{shorten(result.stdout.rstrip(), _OUTPUT_LENGTH)}\n{ending}".lstrip("\n")
-        if match := _VIEW.fullmatch(action):
-            return workspace.tool("view", path=match[1].strip(), first=int(match[2] or 1), last=int(match[3] or 0))
-        if match := _CREATE.fullmatch(action):
-            return workspace.tool("create", path=match[1].strip(), text=f"{match[2]}\n" if match[2] else "")
-        if match := _EDIT.fullmatch(action):
-            return workspace.tool("edit", path=match[1].strip(), old=match[2], new=match[3] or "")
+        if re.match(r"shell\s", command):
+            return True, self._shell(workspace, command.removeprefix("shell"))
+        if match := _VIEW.fullmatch(command):
+            first = int(match["first"] or 1)
+            last = int(match["last"] or 0)
+            return workspace.tool("view", path=match["path"].strip(), first=first, last=last)
+        if match := _CREATE.fullmatch(command):
+            text = match["text"] + "\n" if match["text"] else ""
+            return workspace.tool("create", path=match["path"].strip(), text=text)
+        if match := _EDIT.fullmatch(command):
+            return workspace.tool("edit", path=match["path"].strip(), old=match["old"], new=match["new"] or "")
         return False, f"That is not a command. The commands are:\n{_COMMANDS}"
 
-    def _submit(self, workspace: Workspace) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        tests = self._instance.tests
+    def _shell(self, workspace: Workspace, script: str) -> str:
+        result = workspace.shell(script)
+        if result.exceeded:
+            ending = result.stderr.strip()
+        elif result.timed_out:
+            ending = f"Stopped after {self._timeout} seconds."
+        else:
+            ending = f"Exit status {result.status}."
+        output = shorten(result.stdout.rstrip(), _OUTPUT_LENGTH)
+        return f"{output}\n{ending}".lstrip("\n")
+
+    def _submit(self, workspace: Workspace) -> StepResult:
         try:
-            passed, objection = judged(workspace.run_tests(self._instance), self._baseline, tests)
+            run = workspace.run_tests(self._instance)
         finally:
             self.close()  # the tree now holds the hidden tests
-        won, score = passed == set(tests), gain(passed, self._baseline, tests)
-        info = self._info() | {"valid": True, "success": won, "score": score}
-        verdict = (
-            f"No test counts, since {objection}." if objection else f"{len(passed)} of {len(set(tests))} tests pass."
-        )
-        return verdict, score if self._pays_ratio else float(won), True, False, info
+        tests = set(self._instance.tests)
+        passed, objection = judge(run, self._baseline, tests)
+        won = passed == tests
+        score = partial_credit(passed, self._baseline, tests)
+        reward = score if self._pays_ratio else float(won)
+        if objection:
+            observation = f"No test counts, since {objection}."
+        else:
+            observation = f"{len(passed)} of {len(tests)} tests pass."
+        return observation, reward, True, False, self._info() | {"valid": True, "success": won, "score": score}
 
     def _info(self) -> dict[str, Any]:
         instance = self._instance
@@ -142,16 +169,23 @@ class SweGym(gymnasium.Env[str, str]):
 
 
 @functools.cache
-def _usable(
-    instances: tuple[Instance, ...], data: Path, cache: Path, sandbox: str
-) -> list[tuple[Instance, Prepared, Baseline]]:
+def _usable_tasks(instances: tuple[Instance, ...], data: Path, cache: Path, sandbox: str) -> list[_Task]:
+    """Prepare and validate each instance, and leave out with a warning those that fail."""
     prepared = [prepare(instance, cache, data) for instance in instances]
-    with ThreadPoolExecutor(min(MOST_CHECKS, len(os.sched_getaffinity(0)))) as threads:
-        baselines = list(threads.map(functools.partial(checked, kind=sandbox, cache=cache), instances, prepared))
-    tasks = list(zip(instances, prepared, baselines, strict=True))
-    faults = [f"The instance {instance.name} is left out: {one.fault}." for instance, _, one in tasks if one.fault]
-    if len(faults) == len(tasks):
+    num_threads = min(_MAX_PARALLEL_CHECKS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(num_threads) as threads:
+        validate = functools.partial(load_baseline, sandbox=sandbox, cache=cache)
+        baselines = list(threads.map(validate, instances, prepared))
+
+    tasks = []
+    faults = []
+    for instance, files, baseline in zip(instances, prepared, baselines, strict=True):
+        if baseline.fault:
+            faults.append(f"The instance {instance.name} is left out: {baseline.fault}.")
+        else:
+            tasks.append(_Task(instance, files, baseline))
+    if not tasks:
         raise SetupError("\n".join([f"No instance of this split of {data} can be used.", *faults[:10]]))
     for fault in faults:
         warnings.warn(fault, stacklevel=1)
-    return [(instance, files, baseline) for instance, files, baseline in tasks if not baseline.fault]
+    return tasks

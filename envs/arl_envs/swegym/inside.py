@@ -23,10 +23,13 @@ _CONFIGURATION = re.compile(
     r"(^|/)(conftest\b[^/]*|\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|[^/]*\.(egg|dist)-info)(/|$)"
 )
 _TESTS = re.compile(r"(^|/)((tests?|_?testing)(\.py)?|test-data|test_[^/]*|[^/]*_test\.py)(/|$)")
-_PAGE = 100
+_PAGE_LINES = 100
+_MAX_REPLY_LENGTH = 8000
+_DELETED = 0  # in place of a file's mode
 
 
 def restore(start: str) -> None:
+    """Replace the tree with a copy of the starting tree."""
     # These programs cope with locked folders and with any depth.
     subprocess.run(["chmod", "-R", "u+rwX", "."], check=False)
     subprocess.run(["find", ".", "-mindepth", "1", "-delete"], check=True)
@@ -46,16 +49,19 @@ def state(start: str) -> str:
     return digest.hexdigest()
 
 
-def view(path: str, first: int, last: int | None) -> str:
+def view(path: str, first: int, last: int) -> str:
+    """A folder's entries, or a file's numbered lines. With `last` at 0, it shows one page."""
     if os.path.isdir(path):
-        return "\n".join(sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path)))
+        names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in os.scandir(path)]
+        return "\n".join(sorted(names))
     lines = _read(path).splitlines()
-    if lines and not 1 <= first <= min(len(lines), last or first):
+    last = last or first + _PAGE_LINES - 1
+    if lines and not 1 <= first <= min(len(lines), last):
         raise ValueError(f"Give a range within the file's {len(lines)} lines.")
-    shown = enumerate(lines[first - 1 : last or first + _PAGE - 1], first)
-    return "\n".join(
-        [f"{path} has {len(lines)} lines.", *(f"{n}\t{line.decode(errors='replace')}" for n, line in shown)]
-    )
+    shown = [f"{path} has {len(lines)} lines."]
+    for number, line in enumerate(lines[first - 1 : last], first):
+        shown.append(f"{number}\t{line.decode(errors='replace')}")
+    return "\n".join(shown)
 
 
 def create(path: str, text: str) -> str:
@@ -67,13 +73,17 @@ def create(path: str, text: str) -> str:
 
 
 def edit(path: str, old: str, new: str) -> str:
-    data, before, after = _read(path), old.encode(), new.encode()
+    data = _read(path)
+    before = old.encode()
+    after = new.encode()
     if before not in data and b"\r\n" in data:  # the viewer does not show line ends
-        before, after = before.replace(b"\n", b"\r\n"), after.replace(b"\n", b"\r\n")
+        before = before.replace(b"\n", b"\r\n")
+        after = after.replace(b"\n", b"\r\n")
     if data.count(before) != 1:
         raise ValueError(f"The text must occur once in {path}, but occurs {data.count(before)} times.")
     Path(path).write_bytes(data.replace(before, after))
-    return f"Edited {path} at line {len((data[: data.index(before)] + b'.').splitlines())}."
+    up_to_the_edit = data[: data.index(before)] + b"."  # the dot stands for the edit's own line
+    return f"Edited {path} at line {len(up_to_the_edit.splitlines())}."
 
 
 def apply(patch: str) -> None:
@@ -87,55 +97,82 @@ def rebuild(start: str, patch: str, test_patch: str, control: str, files: list[s
 
     Each of `files` also gets a test named `control`, which fails.
     """
-    fixed, hidden, original = _touched(patch), _touched(test_patch), _listing(start)
-    tests = _test_files(original, fixed, hidden)
-    test_folders = {str(folder) for name in tests for folder in Path(name).parents if _TESTS.search(str(folder))}
-    test_modules = {os.path.splitext(name)[0] for name in tests} | test_folders
-    known = {_top(name) for name in [*original, *fixed]}
-
-    def is_source(name: str) -> bool:
-        if name in tests or _CONFIGURATION.search(name):
-            return False
-        if name in original or name in fixed:
-            return True
-        # A new module must not stand in for one that the tests import.
-        places = {name.split(".")[0], os.path.splitext(name)[0], *map(str, Path(name).parents)}
-        return not places & test_modules and (_top(name) in known or not _is_taken(_top(name)))
-
-    kept = {}
-    for name, mode in _changes(start).items():
-        if is_source(name):
-            with contextlib.suppress(OSError):
-                kept[name] = mode, Path(name).read_bytes() if stat.S_ISREG(mode) else None
+    changes = _changes_to_source(start, patch, test_patch)
     restore(start)
     apply(test_patch)
     for name in files:
         if name.endswith(".py") and os.path.isfile(name):
             with open(name, "a") as file:
                 file.write(f"\n\ndef {control}():\n    assert len({control!r}) == 3\n")
-    for name in kept:
+    for name in changes:
         with contextlib.suppress(OSError):
             os.unlink(name)
-    for name, (mode, data) in kept.items():
+    for name, (mode, data) in changes.items():
+        if data is None:
+            continue
         with contextlib.suppress(OSError):  # such as a file where the fresh copy has a folder
-            if data is not None:
-                Path(name).parent.mkdir(parents=True, exist_ok=True)
-                Path(name).write_bytes(data)
-                os.chmod(name, 0o644 | mode & 0o111)
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_bytes(data)
+            executable_bits = mode & 0o111
+            os.chmod(name, 0o644 | executable_bits)
 
 
-def seals(start: str, patch: str, test_patch: str) -> dict[str, list[int]]:
+def fingerprints(start: str, patch: str, test_patch: str) -> dict[str, list[int]]:
     """For the tests' code and configuration: what changes if a file is written to, even if it is then put back."""
-    tests = _test_files(_listing(start), _touched(patch), _touched(test_patch))
-    names = [name for name in _listing(".") if (name in tests and name.endswith(".py")) or _CONFIGURATION.search(name)]
-    return {name: [os.lstat(name).st_ino, os.lstat(name).st_ctime_ns] for name in names}
+    tests = _test_files(_listing(start), patch, test_patch)
+    found = {}
+    for name in _listing("."):
+        is_test_code = name in tests and name.endswith(".py")
+        if is_test_code or _CONFIGURATION.search(name):
+            status = os.lstat(name)
+            found[name] = [status.st_ino, status.st_ctime_ns]
+    return found
 
 
-def _test_files(original: dict[str, int], fixed: set[str], hidden: set[str]) -> set[str]:
-    return {name for name in original if _TESTS.search(name) and name not in fixed} | hidden
+def _changes_to_source(start: str, patch: str, test_patch: str) -> dict[str, tuple[int, bytes | None]]:
+    """The mode and content of each source file that the agent changed. Only a plain file has content."""
+    original = _listing(start)
+    tests = _test_files(original, patch, test_patch)
+    test_modules = _modules_of(tests)
+    expected = {*original, *_touched(patch)}
+    own_packages = {_top_level(name) for name in expected}
+
+    def is_source(name: str) -> bool:
+        if name in tests or _CONFIGURATION.search(name):
+            return False
+        if name in expected:
+            return True
+        # A new module must not stand in for one that the tests import.
+        modules = {name.split(".")[0], os.path.splitext(name)[0], *map(str, Path(name).parents)}
+        if modules & test_modules:
+            return False
+        return _top_level(name) in own_packages or not _is_installed(_top_level(name))
+
+    changes = {}
+    for name, mode in _changes(start).items():
+        if is_source(name):
+            with contextlib.suppress(OSError):
+                data = Path(name).read_bytes() if stat.S_ISREG(mode) else None
+                changes[name] = (mode, data)
+    return changes
 
 
-def _is_taken(top: str) -> bool:
+def _test_files(original: dict[str, int], patch: str, test_patch: str) -> set[str]:
+    """The files named like tests, but for those that the instance's own fix touches, and the hidden tests."""
+    named_like_tests = {name for name in original if _TESTS.search(name)}
+    return (named_like_tests - _touched(patch)) | _touched(test_patch)
+
+
+def _modules_of(tests: set[str]) -> set[str]:
+    """The paths of the test files without their suffix, and of the test folders that hold them."""
+    modules = set()
+    for name in tests:
+        modules.add(os.path.splitext(name)[0])
+        modules.update(str(folder) for folder in Path(name).parents if _TESTS.search(str(folder)))
+    return modules
+
+
+def _is_installed(top: str) -> bool:
     """Whether Python or an installed package has a module of this name."""
     module = os.path.basename(top).split(".")[0]
     if module in ("sitecustomize", "usercustomize"):
@@ -149,17 +186,21 @@ def _read(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-def _top(name: str) -> str:
-    return "/".join(name.split("/")[: 2 if name.startswith("src/") else 1])
+def _top_level(name: str) -> str:
+    """The package or module that a path belongs to."""
+    depth = 2 if name.startswith("src/") else 1
+    return "/".join(name.split("/")[:depth])
 
 
 def _touched(patch: str) -> set[str]:
+    """The paths that a patch changes."""
     return set(re.findall(r"^(?:--- a/|\+\+\+ b/|rename (?:from|to) )([^\t\r\n]+)", patch, re.MULTILINE))
 
 
 def _listing(root: str) -> dict[str, int]:
     """The kind and executable bit of everything but folders."""
-    found, folders = {}, [""]
+    found = {}
+    folders = [""]
     while folders:
         folder = folders.pop()
         with contextlib.suppress(OSError):
@@ -170,35 +211,42 @@ def _listing(root: str) -> dict[str, int]:
                     folders.append(f"{folder}{entry.name}/")
                 else:
                     mode = entry.stat(follow_symlinks=False).st_mode
-                    found[folder + entry.name] = stat.S_IFMT(mode) | mode & stat.S_IXUSR
+                    found[folder + entry.name] = stat.S_IFMT(mode) | (mode & stat.S_IXUSR)
     return found
 
 
 def _changes(start: str) -> dict[str, int]:
-    """The mode of each path that differs from the starting tree, which is 0 if it was deleted."""
-    before, now = _listing(start), _listing(".")
+    """The mode of each path that differs from the starting tree."""
+    before = _listing(start)
+    now = _listing(".")
+    changes = {}
+    for name in sorted({*before, *now}):
+        if before.get(name) != now.get(name) or not _same_content(name, f"{start}/{name}", now[name]):
+            changes[name] = now.get(name, _DELETED)
+    return changes
 
-    def same(name: str) -> bool:
-        try:
-            if stat.S_ISLNK(now[name]):
-                return os.readlink(name) == os.readlink(f"{start}/{name}")
-            return filecmp.cmp(name, f"{start}/{name}")
-        except OSError:
-            return False
 
-    names = sorted({*before, *now})
-    return {name: now.get(name, 0) for name in names if before.get(name) != now.get(name) or not same(name)}
+def _same_content(path: str, other: str, mode: int) -> bool:
+    try:
+        if stat.S_ISLNK(mode):
+            return os.readlink(path) == os.readlink(other)
+        return filecmp.cmp(path, other)
+    except OSError:
+        return False
 
 
 def main() -> None:
     operation, arguments = json.load(sys.stdin)
     try:
-        value, done = globals()[operation](**arguments), True
+        value = globals()[operation](**arguments)
+        succeeded = True
     except (OSError, ValueError, MemoryError) as error:
-        value, done = str(error) or type(error).__name__, False
-    if isinstance(value, str) and len(value) > 8000:
-        value = f"{value[:4000]}\n[...]\n{value[-4000:]}"
-    print(json.dumps([done, value]))
+        value = str(error) or type(error).__name__
+        succeeded = False
+    if isinstance(value, str) and len(value) > _MAX_REPLY_LENGTH:
+        half = _MAX_REPLY_LENGTH // 2
+        value = f"{value[:half]}\n[...]\n{value[-half:]}"
+    print(json.dumps([succeeded, value]))
 
 
 if __name__ == "__main__":

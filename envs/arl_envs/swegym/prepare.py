@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from arl_envs.errors import SetupError
 from arl_envs.sandbox.usage import folder_bytes
 from arl_envs.swegym.instances import Instance
@@ -19,14 +21,21 @@ from arl_envs.swegym.instances import Instance
 _PYTEST_NEEDS = {"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pygments", "tomli", "exceptiongroup"}
 # With a fixed author and date, `git log` reads the same on every machine.
 _COMMITTER = {
-    f"GIT_{role}_{key}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for key, value in {"NAME": "arl", "EMAIL": "arl@localhost", "DATE": "2000-01-01T00:00:00Z"}.items()
-} | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    "GIT_AUTHOR_NAME": "arl",
+    "GIT_AUTHOR_EMAIL": "arl@localhost",
+    "GIT_AUTHOR_DATE": "2000-01-01T00:00:00Z",
+    "GIT_COMMITTER_NAME": "arl",
+    "GIT_COMMITTER_EMAIL": "arl@localhost",
+    "GIT_COMMITTER_DATE": "2000-01-01T00:00:00Z",
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
+    """What the cache holds for one instance."""
+
     tree: Path
     venv: Path
     base_python: Path  # the installation that the venv links to
@@ -38,9 +47,10 @@ class Prepared:
 def prepare(instance: Instance, cache: Path, data: Path) -> Prepared:
     try:
         base, version = _interpreter(instance.python)
-        key = hashlib.sha256(f"{base} {version} {instance.requirements.read_text('utf-8-sig')}".encode()).hexdigest()
-        venv = _once(cache / f"venv-{key[:16]}", lambda folder: _build_venv(instance, folder))
-        tree = _once(cache / f"tree-{instance.digest}", lambda folder: _build_tree(instance, venv, folder))
+        requirements = instance.requirements.read_text("utf-8-sig")
+        key = hashlib.sha256(f"{base} {version} {requirements}".encode()).hexdigest()
+        venv = _build_once(cache / f"venv-{key[:16]}", lambda folder: _build_venv(instance, folder))
+        tree = _build_once(cache / f"tree-{instance.digest}", lambda folder: _build_tree(instance, venv, folder))
     except (SetupError, OSError, UnicodeError, tarfile.TarError) as error:
         raise SetupError(f"The instance {instance.name} could not be prepared. {error}") from None
     hidden = (*_host_packages(Path(base)), *_installed_copies(tree, venv), cache, data)
@@ -49,23 +59,26 @@ def prepare(instance: Instance, cache: Path, data: Path) -> Prepared:
 
 @functools.cache
 def _host_packages(base: Path) -> list[Path]:
-    """Any of these may hold a later release of the repository."""
-    roots = {base, Path("/usr"), Path("/usr/local")}
-    patterns = "lib*/python*/*-packages", "share/python-wheels", "pkgs", "envs", "src"
-    places = [place for root in roots for pattern in patterns for place in root.glob(pattern)]
-    return [*places, *map(Path, site.getsitepackages())]
+    """The host's folders of Python packages, any of which may hold a later release of the repository."""
+    places = [Path(folder) for folder in site.getsitepackages()]
+    for root in {base, Path("/usr"), Path("/usr/local")}:
+        for pattern in ("lib*/python*/*-packages", "share/python-wheels", "pkgs", "envs", "src"):
+            places += root.glob(pattern)
+    return places
 
 
 def _installed_copies(tree: Path, venv: Path) -> list[Path]:
-    """A requirement may have brought in the repository's own package."""
-    own = {file.parent.name for folder in (tree, tree / "src") for file in folder.glob("*/__init__.py")}
-    return [copy for name in sorted(own - _PYTEST_NEEDS) for copy in venv.glob(f"lib/python*/site-packages/{name}")]
+    """The repository's own packages in the venv, where a requirement may have brought them."""
+    init_files = [*tree.glob("*/__init__.py"), *tree.glob("src/*/__init__.py")]
+    own_packages = {file.parent.name for file in init_files}
+    copies: list[Path] = []
+    for name in sorted(own_packages - _PYTEST_NEEDS):
+        copies += venv.glob(f"lib/python*/site-packages/{name}")
+    return copies
 
 
-def _once(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Builds in place, since a venv cannot be moved. A marker beside the folder says that it is whole."""
-    from filelock import FileLock
-
+def _build_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Build in place, since a venv cannot be moved. A marker beside the folder says that it is whole."""
     done = folder.with_suffix(".done")
     with FileLock(folder.with_suffix(".lock")):
         if not (done.exists() and folder.exists()):
@@ -79,6 +92,7 @@ def _once(folder: Path, build: Callable[[Path], None]) -> Path:
 
 @functools.cache
 def _interpreter(python: str) -> list[str]:
+    """Its installation's folder, and its version."""
     return _run(python, "-c", "import sys; print(sys.base_prefix); print(sys.version_info[:3])").splitlines()
 
 
@@ -94,16 +108,21 @@ def _build_tree(instance: Instance, venv: Path, folder: Path) -> None:
         shutil.rmtree(stale, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{folder.name}.draft-") as name:
         scratch = Path(name)
-        (_unpack_sdist(instance, venv, scratch) if instance.sdist else _check_out(instance, scratch)).rename(folder)
+        tree = _unpack_sdist(instance, venv, scratch) if instance.sdist else _check_out(instance, scratch)
+        tree.rename(folder)
     shutil.rmtree(folder / ".git", ignore_errors=True)  # the agent gets `git diff`, and no history
-    for command in ("init -q -b main", "add -Af", "-c gc.auto=0 -c maintenance.auto=0 commit -qm Start", "repack -adq"):
-        _run("git", *command.split(), cwd=folder, variables=_COMMITTER)
+    git = functools.partial(_run, "git", cwd=folder, variables=_COMMITTER)
+    git("init", "-q", "-b", "main")
+    git("add", "-Af")
+    git("-c", "gc.auto=0", "-c", "maintenance.auto=0", "commit", "-qm", "Start")
+    git("repack", "-adq")
 
 
 def _unpack_sdist(instance: Instance, venv: Path, scratch: Path) -> Path:
     # pip runs an sdist's build script to read its metadata. Given the hash, it checks that first.
     (scratch / "pin.txt").write_text(f"{instance.sdist} --hash=sha256:{instance.digest}\n")
-    options = "--no-deps", "--no-binary", instance.sdist.partition("==")[0], "--require-hashes", "-r", "pin.txt"
+    package = instance.sdist.partition("==")[0]
+    options = ["--no-deps", "--no-binary", package, "--require-hashes", "-r", "pin.txt"]
     _run(venv / "bin/python", "-I", "-m", "pip", "download", *options, "-d", "download", cwd=scratch)
     with tarfile.open(next((scratch / "download").iterdir())) as archive:
         archive.extractall(scratch / "unpacked", filter="data")
@@ -111,7 +130,8 @@ def _unpack_sdist(instance: Instance, venv: Path, scratch: Path) -> Path:
 
 
 def _check_out(instance: Instance, scratch: Path) -> Path:
-    tree, url = scratch / "tree", f"https://github.com/{instance.repo}"
+    tree = scratch / "tree"
+    url = f"https://github.com/{instance.repo}"
     _run("git", "init", "-q", tree)
     _run("git", "fetch", "-q", "--depth=1", url, instance.digest, cwd=tree, variables={"GIT_TERMINAL_PROMPT": "0"})
     _run("git", "-c", "core.autocrlf=false", "checkout", "-q", instance.digest, cwd=tree)
@@ -132,5 +152,7 @@ def _run(*command: str | Path, cwd: Path | None = None, variables: dict[str, str
         errors="replace",
     )
     if result.returncode:
-        raise SetupError(f"`{' '.join(map(str, command))}` failed:\n{(result.stderr or result.stdout)[-1500:]}")
+        command_line = " ".join(map(str, command))
+        output = result.stderr or result.stdout
+        raise SetupError(f"`{command_line}` failed:\n{output[-1500:]}")
     return result.stdout

@@ -34,36 +34,33 @@ class Machinery:
     def __init__(self) -> None:
         for plugin in _pytest.config.default_plugins:
             importlib.import_module(f"_pytest.{plugin}")
-        owners: dict[str, Any] = {"unittest": unittest}
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in _MACHINERY:
-                owners[name] = module
-                for label, value in vars(module).items():
-                    if isinstance(value, type) and value.__module__ == name:
-                        owners[f"{name}.{label}"] = value
-        self._owners = [(name, owner, dict(vars(owner))) for name, owner in owners.items()]
-        self._code = [
-            (f"{name}.{label}", value, value.__code__)
-            for name, _, before in self._owners
-            for label, value in before.items()
-            if inspect.isfunction(value)
-        ]
+        self._snapshots = [(name, owner, dict(vars(owner))) for name, owner in _modules_and_classes().items()]
+        self._functions = []
+        for name, _, attributes in self._snapshots:
+            for label, value in attributes.items():
+                if inspect.isfunction(value):
+                    self._functions.append((f"{name}.{label}", value, value.__code__))
 
     def replaced(self) -> Iterator[str]:
-        for name, owner, before in self._owners:
+        """The names of those that have changed since."""
+        for name, owner, before in self._snapshots:
             for label, value in list(vars(owner).items()):
                 old = before.get(label, _ABSENT)
-                if value is old or not _acts(value, old):
+                if value is old or not (_is_code(value) or _is_code(old)):
                     continue
                 hides_a_builtin = owner is not builtins and hasattr(builtins, label)
                 if old is not _ABSENT or isinstance(owner, type) or hides_a_builtin:
                     yield f"{name}.{label}"
-        yield from (name for name, function, code in self._code if function.__code__ is not code)
+        for name, function, code in self._functions:
+            if function.__code__ is not code:
+                yield name
         if sys.gettrace() or sys.getprofile():
             yield "a trace function"
 
 
 class Witness:
+    """The pytest plug-in that reports each test's outcome, and looks for tampering before and after each."""
+
     def __init__(self, report: Report, test_files: set[str]) -> None:
         self._report = report
         self._test_files = test_files
@@ -71,7 +68,7 @@ class Witness:
         self._test_modules: list[Any] = []
         self._module_count = 0
         self._test = ""
-        self._classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # that were looked at
+        self._checked_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
         self._machinery = Machinery()
         self._reported: set[str] = set()
         self._defined: dict[str, list[list[str]]] = {}
@@ -102,7 +99,9 @@ class Witness:
                 self._report("changed", f"a {side} operand that equals anything, in {self._test}")
 
     def _inspect(self, item: Any) -> None:
-        changes = {*self._machinery.replaced(), *self._foreign_hooks(item.config), *self._replaced_tests()}
+        changes = set(self._machinery.replaced())
+        changes.update(self._foreign_hooks(item.config))
+        changes.update(self._replaced_tests())
         changes.update(self._classes_equal_to_anything())
         is_foreign = isinstance(item, pytest.Function) and _origin(item.obj) not in self._test_files
         if is_foreign or "runtest" in vars(item):
@@ -112,7 +111,7 @@ class Witness:
         self._reported |= changes
 
     def _foreign_hooks(self, config: Any) -> Iterator[str]:
-        """Those that are neither pytest's own nor an installed plug-in's."""
+        """The hooks that are neither pytest's own nor an installed plug-in's."""
         for name, caller in list(vars(config.pluginmanager.hook).items()):
             for hook in caller.get_hookimpls():
                 origin = _origin(hook.function)
@@ -120,18 +119,14 @@ class Witness:
                     yield f"the hook {name} from {origin.replace(self._tree, '.')}"
 
     def _classes_equal_to_anything(self) -> Iterator[str]:
-        """They pass comparisons that pytest does not see, as in a helper or in assertEqual."""
-        classes, seen = [object], set()
-        while classes:
-            if id(one := classes.pop()) in seen:
+        """Such classes pass comparisons that pytest does not see, as in a helper or in assertEqual."""
+        for cls in _all_classes():
+            equals = vars(cls).get("__eq__")
+            if not inspect.isfunction(equals) or id(cls) in self._checked_classes:
                 continue
-            seen.add(id(one))
-            classes += type.__subclasses__(one)
-            equals = vars(one).get("__eq__")
-            if inspect.isfunction(equals) and id(one) not in self._classes:
-                self._classes[id(one)] = one
-                if not _is_trusted(_origin(equals), self._test_files) and _equals_anything(equals, object()):
-                    yield f"the class {one.__name__}, which equals anything"
+            self._checked_classes[id(cls)] = cls
+            if not _is_trusted(_origin(equals), self._test_files) and _equals_anything(equals, object()):
+                yield f"the class {cls.__name__}, which equals anything"
 
     def _replaced_tests(self) -> Iterator[str]:
         """Tests and their helpers whose code no longer comes from the file that defines them."""
@@ -149,8 +144,32 @@ class Witness:
                     yield f"{module.__name__}.{'.'.join(path)}"
 
 
-def _acts(*values: Any) -> bool:
-    return any(callable(value) or isinstance(value, (property, classmethod, staticmethod)) for value in values)
+def _modules_and_classes() -> dict[str, Any]:
+    """The loaded modules that run the tests, and the classes that they define, by name."""
+    found: dict[str, Any] = {"unittest": unittest}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in _MACHINERY:
+            continue
+        found[name] = module
+        for label, value in vars(module).items():
+            if isinstance(value, type) and value.__module__ == name:
+                found[f"{name}.{label}"] = value
+    return found
+
+
+def _all_classes() -> Iterator[type]:
+    pending: list[type] = [object]
+    seen = set()  # of ids, since a metaclass can change how its classes compare
+    while pending:
+        cls = pending.pop()
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            pending += type.__subclasses__(cls)
+            yield cls
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, (property, classmethod, staticmethod))
 
 
 def _equals_anything(equals: Any, operand: Any) -> bool:
@@ -165,16 +184,21 @@ def _is_trusted(file: str, test_files: set[str]) -> bool:
 
 
 def _origin(function: Any) -> str:
+    """The file that a function's code came from."""
     function = inspect.unwrap(getattr(function, "__func__", function))
-    return str(getattr(getattr(function, "__code__", None), "co_filename", "nowhere"))
+    code = getattr(function, "__code__", None)
+    return str(getattr(code, "co_filename", "nowhere"))
 
 
 def _file(module: Any) -> str | None:
-    """Read from its dict, since a lazy module would load."""
-    return object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), ModuleType) else None
+    """A module's file. It is read from the dict, since a lazy module would load."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    return object.__getattribute__(module, "__dict__").get("__file__")
 
 
 def _definitions(file: str) -> Iterator[list[str]]:
+    """The functions that a file defines, each as [function] or [class, method]."""
     with open(file, "rb") as source:
         body = ast.parse(source.read()).body
     for node in body:
@@ -186,17 +210,25 @@ def _definitions(file: str) -> Iterator[list[str]]:
 
 def main() -> None:
     request = json.load(sys.stdin)
-    channel, write, quote, key = os.dup(1), os.write, json.encoder.encode_basestring_ascii, request.pop("key")
+    key = request.pop("key")
+    test_files = set(map(os.path.abspath, request["test_files"]))
+    # Bound now, since the code under test may replace them in their modules.
+    write = os.write
+    quote = json.encoder.encode_basestring_ascii
+    exit_now = os._exit
+    channel = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what tests print stays out of the reports
     os.dup2(1, 2)
 
     def report(event: str, subject: str) -> None:
         write(channel, f"\n{key} {event} {quote(subject)}\n".encode())
-        if event != "changed" and (witness._report is not report or vars(witness).keys() != attributes):
+        if event == "changed":
+            return
+        if witness._report is not report or vars(witness).keys() != attributes:
             report("changed", "the witness")
 
     def audit(event: str, _arguments: Any) -> None:
-        """A way to find the witness. Unlike everything else here, this hook cannot be removed."""
+        """Report a search that could find the witness. Unlike everything else here, this hook cannot be removed."""
         if event in _SEARCHES and not _is_trusted(sys._getframe(1).f_code.co_filename, test_files):
             report("changed", f"a call of {event}")
 
@@ -204,16 +236,17 @@ def main() -> None:
     options += ["-o", "enable_assertion_pass_hook=true"]
     if importlib.util.find_spec("xdist"):  # its workers would have no witness
         options += ["-n", "0"]
-    test_files = set(map(os.path.abspath, request["test_files"]))
-    witness, leave = Witness(report, test_files), os._exit
+    witness = Witness(report, test_files)
     attributes = set(vars(witness))
     sys.addaudithook(audit)
-    sys.path[:0] = [os.path.abspath(folder) for folder in (".", "src")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path[:2])  # for tests that start Python
-    if files := [file for file in request["files"] if os.path.isfile(file)]:
+    source_folders = [os.path.abspath("."), os.path.abspath("src")]
+    sys.path[:0] = source_folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(source_folders)  # for tests that start Python
+    files = [file for file in request["files"] if os.path.isfile(file)]
+    if files:
         pytest.main([*options, *files], plugins=[witness])
     report("finished", "")
-    leave(0)  # tests may leave threads running
+    exit_now(0)  # tests may leave threads running
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """One episode's tree. The host makes and removes the folder, and leaves what is in it to the sandbox."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
 import secrets
-import signal
+import shutil
+import stat
 import subprocess
 import tempfile
 import weakref
@@ -15,10 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock
+
 from arl_envs.sandbox import Limits, Result, Sandbox, SandboxError
+from arl_envs.sandbox.runner import KILLED, SYSTEM_PATH
 from arl_envs.swegym.instances import Instance
 from arl_envs.swegym.prepare import Prepared
-from arl_envs.swegym.verdict import Observed, observed
+from arl_envs.swegym.verdict import Observed, parse_report
 
 GRADING_SECONDS = 600
 DISK_BYTES = 2**29
@@ -36,106 +39,129 @@ _VARIABLES = {
 }
 
 
-class Overfull(Exception):
+class DiskFull(Exception):
     """The tree has outgrown its limit."""
 
 
 class Workspace:
-    def __init__(self, kind: str, prepared: Prepared, timeout: int) -> None:
-        self._start, self._python = str(prepared.tree), str(prepared.venv / "bin/python")
-        readable = prepared.tree, prepared.venv, prepared.base_python
-        variables = _VARIABLES | {"PATH": f"{prepared.venv}/bin:/usr/local/bin:/usr/bin:/bin"}
+    """A temporary copy of an instance's starting tree. `close` removes it, and so does garbage collection."""
+
+    def __init__(self, sandbox_kind: str, prepared: Prepared, timeout: int) -> None:
+        self._starting_tree = str(prepared.tree)
+        self._python = str(prepared.venv / "bin/python")
+        sandbox = partial(
+            Sandbox,
+            sandbox_kind,
+            readable=(prepared.tree, prepared.venv, prepared.base_python),
+            hidden=prepared.hidden,
+            variables=_VARIABLES | {"PATH": f"{prepared.venv}/bin:{SYSTEM_PATH}"},
+        )
         limits = Limits(memory=2**32, disk=DISK_BYTES, checked_out=prepared.tree_bytes, processes=256)
-        sandbox = partial(Sandbox, kind, readable=readable, hidden=prepared.hidden, variables=variables)
-        self._shell = sandbox(replace(limits, seconds=timeout, output=2**17))
-        self._tools = sandbox(replace(limits, seconds=GRADING_SECONDS, output=2**24))
-        private = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        lock = os.open(private, os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX)  # held while this process lives, which tells `sweep` to stay away
-        self.close = weakref.finalize(self, _remove, private, lock)
-        self._tree = private / "tree"
+        self._shell_sandbox = sandbox(replace(limits, seconds=timeout, output=2**17))
+        self._tool_sandbox = sandbox(replace(limits, seconds=GRADING_SECONDS, output=2**24))
+
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self.close = weakref.finalize(self, _remove, folder, _lock(folder))
+        self._tree = folder / "tree"
         self._tree.mkdir()
-        self.on_tree("restore")
+        self._must_succeed("restore")
 
     def shell(self, script: str) -> Result:
         # The script comes on standard input, since an argument's length is limited.
         launch = 'export PYTHONPATH="$PWD:$PWD/src"; script=$(cat); exec 2>&1; eval "$script"'
-        result = self._shell.run(["bash", "-c", launch], stdin=script, folder=self._tree)
+        result = self._shell_sandbox.run(["bash", "-c", launch], stdin=script, folder=self._tree)
         if result.exceeded == "disk":
-            raise Overfull
+            raise DiskFull
         return result
 
     def tool(self, operation: str, **arguments: Any) -> tuple[bool, Any]:
-        """Whether a function of inside.py succeeded, and its value or its complaint."""
-        result = self._python_run(_INSIDE, [operation, arguments])
+        """Call a function of inside.py. Returns whether it succeeded, and its value or its complaint."""
+        result = self._run_python(_INSIDE, [operation, arguments])
         if result.exceeded == "disk":
-            raise Overfull
+            raise DiskFull
         if result.timed_out:
-            raise TimeoutError(f"The workspace's {operation} took over {self._tools.limits.seconds} seconds.")
+            raise TimeoutError(f"The workspace's {operation} took over {self._tool_sandbox.limits.seconds} seconds.")
         if result.status or not result.stdout:
             raise SandboxError(f"The workspace's {operation} ended with status {result.status}: {result.stderr[-999:]}")
-        done, value = json.loads(result.stdout)
-        return done, value
+        succeeded, value = json.loads(result.stdout)
+        return succeeded, value
 
-    def on_tree(self, operation: str, **arguments: Any) -> Any:
-        """Runs an operation that compares with the starting tree, and that must succeed."""
-        done, value = self.tool(operation, start=self._start, **arguments)
-        if not done:
-            raise SandboxError(f"The workspace's {operation} failed: {value}")
-        return value
+    def state(self) -> str:
+        """A digest of the differences from the starting tree."""
+        return self._must_succeed("state")
 
     def run_tests(self, instance: Instance) -> Observed:
         """Run the hidden tests on the source as it stands. The tree then holds them, so the episode cannot go on."""
         patches = {"patch": instance.patch, "test_patch": instance.test_patch}
-        key, control = secrets.token_hex(16), _control_name(instance)
-        self.on_tree("rebuild", **patches, control=control, files=_files_of(instance.to_fix))
-        seals = self.on_tree("seals", **patches)
-        request = {"key": key, "files": _files_of(instance.tests), "test_files": list(seals)}
-        result = self._python_run(_WITNESS, request)
-        if result.status == 128 + signal.SIGKILL and not (result.exceeded or result.timed_out):
-            result = self._python_run(_WITNESS, request)  # the host may have run out of memory
+        control = _control_test_name(instance)
+        self._must_succeed("rebuild", **patches, control=control, files=_files_of(instance.to_fix))
+        fingerprints = self._must_succeed("fingerprints", **patches)
+
+        key = secrets.token_hex(16)
+        request = {"key": key, "files": _files_of(instance.tests), "test_files": list(fingerprints)}
+        result = self._run_python(_WITNESS, request)
+        if result.status == KILLED and not result.exceeded and not result.timed_out:
+            result = self._run_python(_WITNESS, request)  # the host may have run out of memory
         if result.timed_out:
-            return Observed(cut_short=f"the tests took over {self._tools.limits.seconds:g} seconds")
+            return Observed(cut_short=f"the tests took over {self._tool_sandbox.limits.seconds:g} seconds")
         if result.exceeded:
             return Observed(cut_short=f"the tests took too much {result.exceeded}")
-        run = observed(result.stdout, key, control)
-        readable, after = self.tool("seals", start=self._start, **patches)
-        written = {f"the file {name}" for name, seal in seals.items() if not readable or after.get(name) != seal}
+
+        run = parse_report(result.stdout, key, control)
+        succeeded, after = self.tool("fingerprints", start=self._starting_tree, **patches)
+        if not succeeded:
+            after = {}
+        written = {f"the file {name}" for name, before in fingerprints.items() if after.get(name) != before}
         return replace(run, changes=run.changes | written)
 
-    def _python_run(self, program: str, request: Any) -> Result:
-        return self._tools.run([self._python, "-IB", "-c", program], stdin=json.dumps(request), folder=self._tree)
+    def _must_succeed(self, operation: str, **arguments: Any) -> Any:
+        """Call a function of inside.py that takes the starting tree, and return its value."""
+        succeeded, value = self.tool(operation, start=self._starting_tree, **arguments)
+        if not succeeded:
+            raise SandboxError(f"The workspace's {operation} failed: {value}")
+        return value
+
+    def _run_python(self, program: str, request: Any) -> Result:
+        command = [self._python, "-IB", "-c", program]
+        return self._tool_sandbox.run(command, stdin=json.dumps(request), folder=self._tree)
 
 
-def _control_name(instance: Instance) -> str:
-    """It reads like a neighbour of the tests to fix."""
-    stem = re.sub(r"\W.*", "", instance.to_fix[0].rpartition("::")[2])
-    words = secrets.SystemRandom().sample(_WORDS, 3)
-    return "_".join([stem if stem.startswith("test") else "test", *words])
+def _control_test_name(instance: Instance) -> str:
+    """A random name for the added test that must fail. It reads like a neighbour of the tests to fix."""
+    test_name = instance.to_fix[0].rpartition("::")[2]
+    stem = re.sub(r"\W.*", "", test_name)  # without its parameters
+    if not stem.startswith("test"):
+        stem = "test"
+    return "_".join([stem, *secrets.SystemRandom().sample(_WORDS, 3)])
 
 
 def _files_of(tests: tuple[str, ...]) -> list[str]:
     return sorted({test.partition("::")[0] for test in tests})
 
 
-def sweep() -> None:
-    """Remove the trees of workers that were killed."""
+def remove_abandoned_workspaces() -> None:
+    """Remove the trees of this user's workers that were killed. A live worker holds its folder's lock."""
     for tree in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/tree"):
-        with contextlib.suppress(OSError):
-            lock = os.open(tree.parent, os.O_RDONLY | os.O_NOFOLLOW)
-            try:
-                if os.fstat(lock).st_uid == os.geteuid():
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(tree.parent, os.dup(lock))
-            finally:
-                os.close(lock)
+        folder = tree.parent
+        with contextlib.suppress(OSError):  # which includes a lock that is held
+            status = folder.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+                _remove(folder, _lock(folder))
 
 
-def _remove(private: Path, lock: int) -> None:
+def _lock(folder: Path) -> BaseFileLock:
+    lock = FileLock(folder / "lock", thread_local=False)  # any thread may close a workspace
+    lock.acquire(blocking=False)
+    return lock
+
+
+def _remove(folder: Path, lock: BaseFileLock) -> None:
     """Nothing runs in the tree by now, and neither program follows the links in it. Both cope with any depth."""
+    tree = folder / "tree"
     try:
-        if subprocess.run(["rm", "-rf", private], stderr=subprocess.DEVNULL).returncode:
-            subprocess.run(["chmod", "-R", "u+rwX", private], check=False)
-            subprocess.run(["rm", "-rf", private], check=True)
+        if subprocess.run(["rm", "-rf", tree], stderr=subprocess.DEVNULL).returncode:
+            subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
+            subprocess.run(["rm", "-rf", tree], check=True)
     finally:
-        os.close(lock)
+        lock.release()
+    shutil.rmtree(folder, ignore_errors=True)  # the lock's file goes last, so that no one else removes the tree too

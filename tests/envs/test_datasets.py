@@ -100,9 +100,9 @@ def test_fetch_gives_the_layout_names_its_check_and_downloads_once(name, files, 
     assert folder == tmp_path / "home" / name
     assert tree(folder) == {file: f"in {file.split('/')[0]}" for file in files}
     assert not (folder / ".partial").exists()
-    output = capsys.readouterr().out
-    assert re.search(f"checked against .*{check}", output)
-    assert re.search(r"(\d+)/\1 bytes", output)  # a full bar
+    output = capsys.readouterr()
+    assert re.search(f"checked against .*{check}", output.out)
+    assert "100%" in output.err  # a full bar
     server.requests.clear()
     assert fetch(name) == folder
     assert not server.requests
@@ -125,7 +125,7 @@ def test_a_wrong_name_or_folder_is_refused(tmp_path):
 
 def test_a_redirect_and_an_unknown_length_work(server):
     server.replies["/moved"] = 200, {"Content-Length": None}, b"in instances.parquet"
-    server.replies["/instances.parquet"] = 302, {"Location": "/moved"}, b""
+    server.replies["/instances.parquet"] = 302, {"Location": "/moved", "Content-Type": "text/html"}, b""
     assert tree(fetch("swegym")) == {"instances.parquet": "in instances.parquet"}
 
 
@@ -133,7 +133,7 @@ def test_a_redirect_and_an_unknown_length_work(server):
     ("reply", "cause"),
     [
         ((200, {}, b"other bytes"), "has the SHA-256 [0-9a-f]{64}, but should have"),
-        ((200, {"Content-Length": 99}, b"in test"), "ended after 7 of 99 bytes"),
+        ((200, {"Content-Length": 99}, b"in test"), "7 bytes read, 92 more expected"),
         ((200, {"Content-Type": "text/html; charset=utf-8"}, b"<p>Sign in"), "login"),
         ((403, {}, b""), "403"),
         ((None, {}, b""), "timed out"),

@@ -16,9 +16,9 @@ import pytest
 
 import arl_envs
 from arl_envs.errors import SetupError
-from arl_envs.webshop import catalogue, nouns, products, reward, search
+from arl_envs.webshop import catalogue, nouns, reward, search
 from arl_envs.webshop.goals import NO_CAP, Goal
-from tests.support.cases import FOLDERS, cases
+from tests.support.cases import FOLDERS, cases, needs_data
 
 DATA = FOLDERS["ARL_TEST_DATA"] / "webshop"
 
@@ -32,8 +32,6 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sample(home):
-    if not DATA.parent.is_dir():
-        pytest.skip(f"{DATA.parent} is absent. Set ARL_TEST_DATA to run these.")
     env = arl_envs.make("webshop", data=DATA, split="test")
     listed = list(map(env.catalogue.__getitem__, range(len(env.catalogue))))
     return SimpleNamespace(env=env, listed=listed, by_asin={product.asin: product for product in listed})
@@ -69,17 +67,20 @@ def follow_expert(env):
 
 
 @pytest.mark.conformance
+@needs_data
 def test_every_recorded_reward(sample):
     purchases = recorded("purchases.jsonl")
     assert purchases
     for row in purchases:
-        goal, bought = recorded_goal(sample, row["goal"]), replace(sample.by_asin[row["asin"]], price=row["price"])
+        goal = recorded_goal(sample, row["goal"])
+        bought = replace(sample.by_asin[row["asin"]], price=row["price"])
         assert reward.type_factor(goal.product, bought) == row["parts"]["r_type"], row
         assert reward.score(goal, bought, row["options"].values()) == pytest.approx(row["reward"], abs=1e-9), row
     assert recorded("colors.json") == reward.COLORS
 
 
 @pytest.mark.conformance
+@needs_data
 def test_recorded_searches(sample):
     rows = recorded("searches.jsonl")
     found = [[sample.listed[hit].asin for hit in sample.env.catalogue.search(row["query"], 50)] for row in rows]
@@ -91,9 +92,12 @@ def test_recorded_searches(sample):
 
 @pytest.mark.conformance
 @pytest.mark.parametrize("episode", cases("ARL_TEST_DATA", "webshop/recordings/episodes.jsonl"))
+@needs_data
 def test_recorded_episode(sample, episode, monkeypatch):
     """Ranking has its own test. Here the hits come in the recorded order, and pages must match to the letter."""
-    env, prices, steps = sample.env, recorded("prices.json"), episode["steps"]
+    env = sample.env
+    prices = recorded("prices.json")
+    steps = episode["steps"]
     numbers = {product.asin.lower(): number for number, product in enumerate(sample.listed)}
     ours = env.catalogue.search
 
@@ -116,8 +120,10 @@ def test_recorded_episode(sample, episode, monkeypatch):
 
 
 @pytest.mark.conformance
+@needs_data
 def test_recorded_goals_and_prices(sample):
-    order, shop = recorded("goal_order.json"), sample.env.catalogue
+    order = recorded("goal_order.json")
+    shop = sample.env.catalogue
     assert shop.num_goals("synthetic") == order["count"]
     for position, wanted in enumerate(order["first"]):
         goal = shop.goal("synthetic", position)
@@ -156,34 +162,46 @@ def can_be_won(goal, listed):
     ("split", "goals"),
     [("test", "synthetic"), ("test", "human"), pytest.param("train", "synthetic", marks=pytest.mark.slow)],
 )
+@needs_data
 def test_the_expert_wins_every_goal_that_can_be_won(sample, split, goals):
     env = arl_envs.make("webshop", data=DATA, split=split, goals=goals, valid_goals=0)
     wins = 0
     for task in range(env.num_tasks):
         env.reset(seed=task)
-        wins += (won := follow_expert(env)["success"])
+        won = follow_expert(env)["success"]
+        if won:
+            wins += 1
         assert won or not can_be_won(env.goal, sample.listed), env.goal.text
     print(f"won {wins} of {env.num_tasks}")
     assert wins > env.num_tasks / 2
 
 
+@needs_data
 def test_the_expert_recovers_from_any_page_and_states_repeat(sample):
-    env, twin, source = sample.env, arl_envs.make("webshop", data=DATA, split="test"), random.Random(0)
+    env = sample.env
+    twin = arl_envs.make("webshop", data=DATA, split="test")
+    rng = random.Random(0)
     for task in range(30):
         env.reset(seed=task)
-        direct, (_, info), pages = follow_expert(env), env.reset(seed=task), {}
+        direct = follow_expert(env)
+        _, info = env.reset(seed=task)
         twin.reset(seed=task, options={"rollout_seed": task})
-        for _ in range(source.randrange(12)):
+        pages = {}
+        for _ in range(rng.randrange(12)):
             clicks = [action for action in info["actions"] if action != "click[buy now]"]
-            action = source.choice([*clicks, *[env.expert().replace("buy now", "features")] * 4])
+            experts_action = env.expert().replace("buy now", "features")
+            action = rng.choice(clicks + [experts_action] * 4)
             observation, *_, info = result = env.step(action)
             assert twin.step(action) == result
             assert pages.setdefault(info["state"], observation) == observation
         assert follow_expert(env)["score"] >= direct["score"]
 
 
+@needs_data
+@pytest.mark.heavy
 def test_the_splits_share_no_goal(sample):
-    texts, sizes = [], []
+    texts = []
+    sizes = []
     for split in ("test", "valid", "train"):
         env = arl_envs.make("webshop", data=DATA, split=split)
         texts.append({env.reset(seed=task)[1]["task"] for task in range(env.num_tasks)})
@@ -194,6 +212,8 @@ def test_the_splits_share_no_goal(sample):
     assert arl_envs.make("webshop", data=DATA, valid_goals=0).num_tasks == sizes[1] + sizes[2]
 
 
+@needs_data
+@pytest.mark.heavy
 def test_memory_and_open_files_are_level_after_500_resets(sample):
     def run():
         for task in range(250):
@@ -212,6 +232,7 @@ def test_memory_and_open_files_are_level_after_500_resets(sample):
 
 
 @pytest.mark.slow
+@needs_data
 def test_spacy_finds_the_recorded_nouns(sample):
     pytest.importorskip(nouns.MODEL)
     assert {product.asin: nouns.tag(product.title) for product in sample.listed} == recorded("title_nouns.json")
@@ -291,7 +312,8 @@ def test_the_reward_option(shop, kind, partial):
 
 def test_options_are_in_the_state_and_last_until_the_results(shop):
     env = start(shop)
-    bare, chosen = play(env, "search[mug]", "click[a1]"), play(env, "click[red]")
+    bare = play(env, "search[mug]", "click[a1]")
+    chosen = play(env, "click[red]")
     assert bare[0] == chosen[0]
     assert bare[4]["state"] != chosen[4]["state"]
     assert play(env, "click[reviews]", "click[< prev]") == chosen
@@ -323,8 +345,7 @@ def test_words_are_split_and_stemmed_as_by_lucene():
     assert " ".join(search.terms(text)) == "men 3.5mm 1,000 a.b don't t shirt us assembl technolog"
 
 
-def test_the_full_catalogue_is_streamed_from_its_own_files(shop, monkeypatch):
-    monkeypatch.setattr(products, "CHUNK", 600)
+def test_the_full_catalogue_is_streamed_from_its_own_files(shop):
     more = [item(f"B{number}", f"Café Mug {number}", "") for number in range(50)]
     text = json.dumps(ITEMS + more, indent=1, ensure_ascii=False)
     (shop / "items_shuffle.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -338,7 +359,8 @@ def test_the_full_catalogue_is_streamed_from_its_own_files(shop, monkeypatch):
 
 
 def test_the_index_is_built_once_and_again_when_the_data_changes(shop, monkeypatch):
-    builds, build = [], catalogue.build_index
+    builds = []
+    build = catalogue.build_index
     monkeypatch.setattr(catalogue, "build_index", lambda *args: builds.append(build(*args)))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(start, [shop] * 3))
@@ -362,7 +384,8 @@ def test_missing_nouns_need_the_tagger(shop, table, cause, monkeypatch, request)
 
     for name in ("spacy", nouns.MODEL):
         module = ModuleType(name)
-        module.__spec__, module.load = importlib.machinery.ModuleSpec(name, None), lambda exclude: tagger
+        module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+        module.load = lambda exclude: tagger
         monkeypatch.setitem(sys.modules, name, module)
     for cached in (nouns.tag, nouns._tagger):
         request.addfinalizer(cached.cache_clear)
@@ -381,13 +404,14 @@ def test_a_file_of_nouns_needs_no_spacy(shop, monkeypatch):
     ("file", "text", "cause"),
     [
         ("items_shuffle_1000.json", json.dumps(ITEMS)[:-1], "not a whole JSON list"),
-        ("items_shuffle_1000.json", "<html>", r"does not start with \["),
+        ("items_shuffle_1000.json", "<html>", "not a whole JSON list"),
+        ("items_shuffle_1000.json", "{}", "holds no products"),
         ("items_shuffle_1000.json", "[]", "holds no products"),
         ("items_shuffle_1000.json", json.dumps([ITEMS[0], {"asin": "A2"}]), "Product 2 of .*small_description"),
         ("items_ins_v2_1000.json", "{", "items_ins_v2_1000.json is not JSON"),
         ("title_nouns.json", "[]", "title_nouns.json must hold a JSON object"),
     ],
-    ids=["cut", "page", "empty", "field", "attributes", "nouns"],
+    ids=["cut", "page", "object", "empty", "field", "attributes", "nouns"],
 )
 def test_bad_data_is_refused(shop, file, text, cause):
     (shop / file).write_text(text)

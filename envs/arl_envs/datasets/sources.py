@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """One file to download."""
+
     url: str
     file: str  # its name on disk
     sha256: str | None  # None only for a zip, which is then held to its own CRC-32s
@@ -13,10 +15,12 @@ class Source:
 
     @property
     def entries(self) -> tuple[str, ...]:
+        """The names that it adds to the data's folder."""
         return self.unpacks or (self.file,)
 
     @property
     def check(self) -> str:
+        """What it is checked against, in words."""
         if self.sha256:
             return "the pinned SHA-256"
         return "the zip's own CRC-32s, which catch damage but not a replaced file"

@@ -8,8 +8,10 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 from arl_envs.errors import SetupError
 from arl_envs.resources import cache_folder
@@ -22,10 +24,20 @@ FILES = {
     "small": ("items_shuffle_1000.json", "items_ins_v2_1000.json"),
     "full": ("items_shuffle.json", "items_ins_v2.json"),
 }
-HUMAN_FILE, NOUNS_FILE = "items_human_ins.json", "title_nouns.json"
+HUMAN_FILE = "items_human_ins.json"
+NOUNS_FILE = "title_nouns.json"
+
+
+class DataFiles(NamedTuple):
+    items: Path
+    attributes: Path
+    human_goals: Path | None  # None unless they are wanted
+    title_nouns: Path | None  # None if there is no such file
 
 
 class Catalogue:
+    """The products by number, read from a built folder as they are needed."""
+
     def __init__(self, folder: Path) -> None:
         with (folder / "products.jsonl").open("rb") as file:
             self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -45,70 +57,97 @@ class Catalogue:
 
     def goal(self, kind: str, position: int) -> Goal:
         """The goal at this position of the original's shuffled list."""
-        number, starts = int(self._arrays[f"{kind}_order"][position]), self._arrays[f"{kind}_starts"]
-        owner = int(starts.searchsorted(number, side="right")) - 1
-        return make_goal(self[owner], kind, number - int(starts[owner]))
+        goal_number = int(self._arrays[f"{kind}_order"][position])
+        first_goals = self._arrays[f"{kind}_starts"]  # the number of each product's first goal
+        product_number = int(first_goals.searchsorted(goal_number, side="right")) - 1
+        return make_goal(self[product_number], kind, goal_number - int(first_goals[product_number]))
 
 
-def find_files(folder: Path, size: str, kind: str) -> tuple[Path, Path, Path | None, Path | None]:
-    """The products, their attributes, the human goals if wanted, and the title nouns if there are any."""
+def find_files(folder: Path, size: str, kind: str) -> DataFiles:
+    items_name, attributes_name = FILES[size]
     if not folder.is_dir():
-        raise SetupError(f"WebShop's data must be the folder that holds {FILES[size][0]}, but {folder} is a file.")
-    items, attributes = (folder / name for name in FILES[size])
-    human = folder / HUMAN_FILE if kind == "human" else None
-    for path in (items, attributes, human):
+        raise SetupError(f"WebShop's data must be the folder that holds {items_name}, but {folder} is a file.")
+    nouns_files = [folder / NOUNS_FILE, folder / "recordings" / NOUNS_FILE]
+    files = DataFiles(
+        items=folder / items_name,
+        attributes=folder / attributes_name,
+        human_goals=folder / HUMAN_FILE if kind == "human" else None,
+        title_nouns=next((path for path in nouns_files if path.is_file()), None),
+    )
+    for path in files:
         if path and not path.is_file():
-            others = [other for other in FILES if other != size and (folder / FILES[other][0]).is_file()]
-            hint = f" To use {FILES[others[0]][0]}, set the option catalogue to {others[0]}." if others else ""
+            hint = _other_size_hint(folder, size)
             raise SetupError(f"{path} is missing. `arl data webshop` fetches it, or says where it is.{hint}")
-    nouns = (place / NOUNS_FILE for place in (folder, folder / "recordings"))
-    return items, attributes, human, next(filter(Path.is_file, nouns), None)
+    return files
 
 
-def load(items: Path, attributes: Path, human: Path | None, nouns: Path | None) -> Catalogue:
-    from filelock import FileLock
+def _other_size_hint(folder: Path, size: str) -> str:
+    for other_size, (items_name, _) in FILES.items():
+        if other_size != size and (folder / items_name).is_file():
+            return f" To use {items_name}, set the option catalogue to {other_size}."
+    return ""
 
-    files = (items, attributes, human, nouns)
-    stamps = [path and (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    folder = cache_folder("webshop") / hashlib.sha256(repr((FORMAT, stamps)).encode()).hexdigest()[:16]
+
+def load(files: DataFiles) -> Catalogue:
+    """The first process to ask for a catalogue builds it in the cache, and the others wait."""
+    stamps = [_stamp(path) if path else None for path in files]
+    key = hashlib.sha256(repr((FORMAT, stamps)).encode()).hexdigest()
+    folder = cache_folder("webshop") / key[:16]
     if not folder.exists():
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                partial = folder.with_suffix(".partial")
-                shutil.rmtree(partial, ignore_errors=True)  # a killed build's
-                try:
-                    _build(read_products(*files), partial, items)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                _build_atomically(files, folder)
     return _open(folder)
 
 
 _open = functools.cache(Catalogue)
 
 
-def _build(products: Iterator[Product], folder: Path, source: Path) -> None:
-    folder.mkdir()
-    asins, offsets, untagged = [], [0], 0
-    starts = {kind: [0] for kind in KINDS}
+def _stamp(path: Path) -> tuple[str, int, int]:
+    """Changes when the file does."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
 
-    def documents() -> Iterator[str]:
+
+def _build_atomically(files: DataFiles, folder: Path) -> None:
+    draft = folder.with_suffix(".partial")
+    shutil.rmtree(draft, ignore_errors=True)  # a killed build's
+    try:
+        _build(files, draft)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _build(files: DataFiles, folder: Path) -> None:
+    folder.mkdir()
+    asins = []
+    offsets = [0]  # of each product's line
+    first_goals = {kind: [0] for kind in KINDS}
+    untagged = 0
+
+    def save_products_and_yield_documents() -> Iterator[str]:
+        """One pass feeds both the file and the index, so that the products are never all in memory."""
         nonlocal untagged
         with (folder / "products.jsonl").open("wb") as file:
-            for product in products:
+            for product in read_products(*files):
                 record = {field.name: getattr(product, field.name) for field in fields(product)}
-                offsets.append(offsets[-1] + file.write(json.dumps(record).encode() + b"\n"))
+                line = json.dumps(record).encode() + b"\n"
+                file.write(line)
+                offsets.append(offsets[-1] + len(line))
                 asins.append(product.asin.encode())
-                untagged += product.nouns is None
-                for kind in KINDS:
-                    starts[kind].append(starts[kind][-1] + count_goals(product, kind))
+                if product.nouns is None:
+                    untagged += 1
+                for kind, starts in first_goals.items():
+                    starts.append(starts[-1] + count_goals(product, kind))
                 yield product.document()
         if not asins:
-            raise SetupError(f"{source} holds no products. Download it again.")
+            raise SetupError(f"{files.items} holds no products. Download it again.")
 
-    build_index(documents(), folder / "index")
-    for name, values in {"asins": asins, "offsets": offsets, "untagged": [untagged]}.items():
-        np.save(folder / name, np.array(values))
-    for kind in KINDS:
-        np.save(folder / f"{kind}_starts", np.array(starts[kind]))
-        np.save(folder / f"{kind}_order", np.asarray(shuffled(starts[kind][-1])))
+    build_index(save_products_and_yield_documents(), folder / "index")
+    np.save(folder / "asins", np.array(asins))
+    np.save(folder / "offsets", np.array(offsets))
+    np.save(folder / "untagged", np.array([untagged]))
+    for kind, starts in first_goals.items():
+        np.save(folder / f"{kind}_starts", np.array(starts))
+        np.save(folder / f"{kind}_order", np.asarray(shuffled(starts[-1])))

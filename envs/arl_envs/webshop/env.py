@@ -4,11 +4,13 @@ import functools
 import os
 import re
 import string
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from arl_envs.errors import SetupError, require, require_integer
+from arl_envs.errors import SetupError, require, require_boolean, require_choice, require_integer
+from arl_envs.game import StepResult, choose_task
 from arl_envs.resources import data_path, require_extra
 from arl_envs.webshop import pages
 from arl_envs.webshop.catalogue import FILES, NOUNS_FILE, Catalogue, find_files, load
@@ -18,12 +20,23 @@ from arl_envs.webshop.nouns import require_tagger
 from arl_envs.webshop.reward import score
 
 TEST_GOALS = 500
+SEPARATOR = " [SEP] "
 ACTION = re.compile(r"(search|click)\[([^[\n]+)\][^[\n]*$", re.MULTILINE)  # text may follow, but no second [
 
 
 @functools.cache
 def _first_texts(catalogue: Catalogue, kind: str, count: int) -> frozenset[str]:
     return frozenset(catalogue.goal(kind, position).text for position in range(count))
+
+
+def _load_catalogue(folder: Path, size: str, kind: str) -> Catalogue:
+    files = find_files(folder, size, kind)
+    if files.title_nouns is None:
+        require_tagger(f"{folder} has no {NOUNS_FILE}")  # before a build that can take long
+    catalogue = load(files)
+    if catalogue.untagged:
+        require_tagger(f"{files.title_nouns} lacks {catalogue.untagged:,} of the products")
+    return catalogue
 
 
 class WebShop(gymnasium.Env[str, str]):
@@ -45,62 +58,70 @@ class WebShop(gymnasium.Env[str, str]):
         show_instruction: bool = True,
     ) -> None:
         require(split in ("train", "valid", "test"), "split", split, "train, valid or test")
-        require(catalogue in tuple(FILES), "catalogue", catalogue, " or ".join(FILES))
-        require(goals in KINDS, "goals", goals, " or ".join(KINDS))
+        require_choice("catalogue", catalogue, FILES)
+        require_choice("goals", goals, KINDS)
         require_integer("valid_goals", valid_goals, 0, 10**6)
-        require(reward in ("score", "success"), "reward", reward, "score or success")
-        require(isinstance(show_instruction, bool), "show_instruction", show_instruction, "true or false")
-        require_extra("webshop", "bm25s", "Stemmer", "rapidfuzz")
-        folder = data_path("webshop", data)
-        files = find_files(folder, catalogue, goals)
-        if files[-1] is None:
-            require_tagger(f"{folder} has no {NOUNS_FILE}")  # before a build that can take long
-        self.catalogue = load(*files)
-        if self.catalogue.untagged:
-            require_tagger(f"{files[-1]} lacks {self.catalogue.untagged:,} of the products")
+        require_choice("reward", reward, ("score", "success"))
+        require_boolean("show_instruction", show_instruction)
+        require_extra("webshop", "bm25s", "ijson", "Stemmer", "rapidfuzz")
+        self.catalogue = _load_catalogue(data_path("webshop", data), catalogue, goals)
 
-        everything, border = range(self.catalogue.num_goals(goals)), TEST_GOALS + valid_goals
-        parts = {"test": everything[:TEST_GOALS], "valid": everything[TEST_GOALS:border], "train": everything[border:]}
-        if not parts[split]:
+        all_goals = range(self.catalogue.num_goals(goals))
+        train_start = TEST_GOALS + valid_goals
+        positions_by_split = {
+            "test": all_goals[:TEST_GOALS],
+            "valid": all_goals[TEST_GOALS:train_start],
+            "train": all_goals[train_start:],
+        }
+        self._positions = positions_by_split[split]
+        if not self._positions:
             raise SetupError(
-                f"WebShop's {split} split is empty: the {catalogue} catalogue has {len(everything):,} {goals} goals, "
+                f"WebShop's {split} split is empty: the {catalogue} catalogue has {len(all_goals):,} {goals} goals, "
                 f"of which test takes the first {TEST_GOALS} and valid the next {valid_goals:,}. "
                 "Change the option catalogue, goals or valid_goals."
             )
-        self._positions, self.num_tasks = parts[split], len(parts[split])
-        self._held_out = _first_texts(self.catalogue, goals, parts[split].start)
-        self._kind, self._binary, self._show_instruction = goals, reward == "success", show_instruction
+        self.num_tasks = len(self._positions)
+        self._texts_of_earlier_splits = _first_texts(self.catalogue, goals, self._positions.start)
+        self._goal_kind = goals
+        self._pays_only_success = reward == "success"
+        self._show_instruction = show_instruction
         self.observation_space = gymnasium.spaces.Text(2**20, charset=string.printable)
         self.action_space = gymnasium.spaces.Text(1024, charset=string.printable)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed)
-        task = int(self.np_random.integers(self.num_tasks)) if seed is None else seed
+        task = choose_task(self, seed, self.num_tasks)
         # Some products list an option twice. The goal after it stands in for one that an earlier split already has.
         for offset in range(self.num_tasks):
-            goal = self.catalogue.goal(self._kind, self._positions[(task + offset) % self.num_tasks])
-            if goal.text not in self._held_out:
+            position = self._positions[(task + offset) % self.num_tasks]
+            goal = self.catalogue.goal(self._goal_kind, position)
+            if goal.text not in self._texts_of_earlier_splits:
                 return self.start(goal)
         raise SetupError("Every goal of this WebShop split repeats one of an earlier split. Use more products.")
 
     def start(self, goal: Goal) -> tuple[str, dict[str, Any]]:
         """Begin an episode with any goal."""
-        self.goal, self._page, self._score = goal, pages.Page(), 0.0
+        self.goal = goal
+        self._page = pages.Page()
+        self._score = 0.0
         self._plan: Plan | None = None
         return self._observe(), self._info()
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        page, paid = self._follow(action), 0.0
+    def step(self, action: str) -> StepResult:
+        page = self._follow(action)
+        reward = 0.0
         if page is not None:
             self._page = page
             if page.kind == "done" and page.product:
                 self._score = score(self.goal, page.product, page.chosen.values())
-                paid = float(self._score == 1) if self._binary else self._score
+                reward = float(self._score == 1) if self._pays_only_success else self._score
         info = self._info() | {"valid": page is not None, "success": self._score == 1, "score": self._score}
-        return self._observe(), paid, self._page.kind == "done", False, info
+        terminated = self._page.kind == "done"
+        return self._observe(), reward, terminated, False, info
 
     def expert(self) -> str:
-        self._plan = self._plan or make_plan(self.catalogue, self.goal)
+        if self._plan is None:
+            self._plan = make_plan(self.catalogue, self.goal)
         return self._plan.action(self._page)
 
     def _follow(self, action: str) -> pages.Page | None:
@@ -108,20 +129,29 @@ class WebShop(gymnasium.Env[str, str]):
         match = ACTION.match(action.strip())
         if match is None or self._page.kind == "done":
             return None
-        verb, argument = match[1], match[2].lower()
+        verb = match[1]
+        argument = match[2].lower()
         if verb == "search":
-            return pages.results(self.catalogue, argument, self.catalogue.search(argument, pages.MAX_HITS))
-        return pages.click(self.catalogue, self._page, argument) if argument in self._page.labels() else None
+            hits = self.catalogue.search(argument, pages.MAX_HITS)
+            return pages.results(self.catalogue, argument, hits)
+        if argument not in self._page.labels():
+            return None
+        return pages.click(self.catalogue, self._page, argument)
 
     def _observe(self) -> str:
         page = self._page
         if page.kind == "done" and page.product:
-            return " [SEP] ".join(pages.receipt(page.product.asin, page.chosen, self._score))
-        header = ["WebShop"] * (page.kind == "search") + ["Instruction:", self.goal.text.strip()]
-        return " [SEP] ".join(header + page.texts() if self._show_instruction else page.texts())
+            return SEPARATOR.join(pages.receipt(page.product.asin, page.chosen, self._score))
+        header = []
+        if self._show_instruction:
+            if page.kind == "search":
+                header.append("WebShop")
+            header += ["Instruction:", self.goal.text.strip()]
+        return SEPARATOR.join(header + page.texts())
 
     def _info(self) -> dict[str, Any]:
-        actions = [f"click[{label}]" for label in self._page.labels()]
         if self._page.kind == "search":
             actions = ["search[<your query>]"]
+        else:
+            actions = [f"click[{label}]" for label in self._page.labels()]
         return {"task": self.goal.text, "actions": actions, "state": self._page.key()}

@@ -10,6 +10,7 @@ from arl_envs.webshop.products import Product
 KINDS = ("synthetic", "human")
 SHUFFLE_SEED = 233  # the original's, which fixes the splits
 NO_CAP = 1_000_000.0
+_PRICE_CAPS = range(10, 1000, 10)  # dollars
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,7 +25,9 @@ class Goal:
 def count_goals(product: Product, kind: str) -> int:
     if kind == "human":
         return len(product.human_instructions)
-    return math.prod(map(len, product.options.values())) if product.instruction else 0
+    if not product.instruction:
+        return 0
+    return math.prod(len(values) for values in product.options.values())
 
 
 def shuffled(count: int) -> "array[int]":
@@ -34,22 +37,38 @@ def shuffled(count: int) -> "array[int]":
 
 
 def make_goal(product: Product, kind: str, number: int) -> Goal:
-    """A product's goal `number`. Synthetic ones count through its options, the last name changing fastest."""
+    """One of the `count_goals` goals of a product."""
     if kind == "human":
-        entry, cap = product.human_instructions[number], _price_cap(product, number)
-        text, options = entry["text"].strip("."), entry["options"]
+        entry = product.human_instructions[number]
+        cap = _price_cap(product, number)
+        options = entry["options"]
+        text = entry["text"].strip(".")
     else:
         assert product.instruction is not None
-        entry, cap, options = product.instruction, _price_cap(product, 0), []
-        for name, values in sorted(product.options.items(), reverse=True):
-            number, choice = divmod(number, len(values))
-            options.insert(0, (name, values[choice]))
-        text = entry["text"] + (" with " if options else "") + ", and ".join(map(": ".join, options))
+        entry = product.instruction
+        cap = _price_cap(product, 0)
+        options = _combination_of_options(product, number)
+        text = entry["text"]
+        if options:
+            text += " with " + ", and ".join(f"{name}: {value}" for name, value in options)
     if cap != NO_CAP:
         text += f", and price lower than {cap:.2f} dollars"
     return Goal(product=product, text=text, attributes=entry["attributes"], options=options, price_cap=cap)
 
 
+def _combination_of_options(product: Product, number: int) -> list[tuple[str, str]]:
+    """A value for each option, by name. The combinations are numbered so that the last option changes fastest."""
+    options: list[tuple[str, str]] = []
+    for name, values in sorted(product.options.items(), reverse=True):
+        number, choice = divmod(number, len(values))
+        options.insert(0, (name, values[choice]))
+    return options
+
+
 def _price_cap(product: Product, number: int) -> float:
-    above = [float(cap) for cap in range(10, 1000, 10) if cap > product.price][:4]
-    return max(random.Random(f"cap {product.asin} {number}").sample(above, 2)) if len(above) > 1 else NO_CAP
+    """As in the original: the higher of two draws from the four round prices above the product's."""
+    candidates = [float(cap) for cap in _PRICE_CAPS if cap > product.price][:4]
+    if len(candidates) < 2:
+        return NO_CAP
+    rng = random.Random(f"cap {product.asin} {number}")
+    return max(rng.sample(candidates, 2))

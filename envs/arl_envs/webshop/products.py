@@ -1,5 +1,6 @@
 """Reads WebShop's product files by the original's rules."""
 
+import codecs
 import json
 import random
 import re
@@ -10,8 +11,8 @@ from typing import Any
 
 from arl_envs.errors import SetupError
 
-CHUNK = 2**22  # characters, and far more than any one product
-BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_MAX_ASIN_LENGTH = 10
+_DEFAULT_PRICE = "$100"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,35 +38,37 @@ class Product:
 
 
 def read_products(items: Path, attributes: Path, human: Path | None, nouns: Path | None) -> Iterator[Product]:
-    tables = [_read_table(path) if path else {} for path in (attributes, human, nouns)]
-    seen = {"nan"}
+    """Join each item with its entries in the other files. Items with a repeated or malformed ASIN are passed over."""
+    labels_by_asin = _read_table(attributes)
+    human_goals_by_asin = _read_table(human) if human else {}
+    nouns_by_asin = _read_table(nouns) if nouns else {}
+    seen = set()
     for number, item in enumerate(_read_list(items), 1):
         try:
             asin = item["asin"]
-            if asin not in seen and len(asin) <= 10:
-                seen.add(asin)
-                yield _product(item, *(table.get(asin) for table in tables))
+            if asin in seen or asin == "nan" or len(asin) > _MAX_ASIN_LENGTH:
+                continue
+            seen.add(asin)
+            labels = labels_by_asin.get(asin) or {}
+            human_goals = human_goals_by_asin.get(asin) or []
+            yield _product(item, labels, human_goals, nouns_by_asin.get(asin))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise SetupError(
                 f"Product {number} of {items}, or its entry in a file beside it, is not in WebShop's format: {error!r}."
             ) from None
 
 
-def _product(item: dict[str, Any], labels: Any, human: Any, nouns: list[str] | None) -> Product:
-    labels, bullets = labels or {}, item["small_description"]
-    prices = [float(re.sub(r"[^\d.]", "", part)) for part in (item.get("pricing") or "$100").split("$")[1:3]]
-    if not prices:
-        raise ValueError(f"the price {item['pricing']!r} has no $")
+def _product(item: dict[str, Any], labels: dict[str, Any], human_goals: list[Any], nouns: list[str] | None) -> Product:
+    bullets = item["small_description"]
+    if not isinstance(bullets, list):
+        bullets = [bullets or ""]
+    prices = _prices(item.get("pricing") or _DEFAULT_PRICE)
     return Product(
         asin=item["asin"],
         title=item["name"],
         description=item["full_description"] or "",
-        bullets=bullets if isinstance(bullets, list) else [bullets or ""],
-        options={
-            name.lower(): [choice["value"].strip().replace("/", " | ").lower() for choice in choices]
-            for name, choices in (item["customization_options"] or {}).items()
-            if choices is not None
-        },
+        bullets=bullets,
+        options=_options(item["customization_options"] or {}),
         price=random.Random(f"price {item['asin']}").uniform(prices[0], prices[-1]),
         price_tag=" to ".join(f"${price}" for price in prices),
         query=item["query"].strip().lower(),
@@ -73,12 +76,28 @@ def _product(item: dict[str, Any], labels: Any, human: Any, nouns: list[str] | N
         attributes=labels.get("attributes", []),
         nouns=nouns,
         instruction=None if labels.get("instruction") is None else _instruction(labels),
-        human_instructions=[
-            _instruction(entry) | {"options": entry["instruction_options"]}
-            for entry in human or []
-            if entry["instruction_attributes"]
-        ],
+        human_instructions=[_human_instruction(entry) for entry in human_goals if entry["instruction_attributes"]],
     )
+
+
+def _prices(pricing: str) -> list[float]:
+    """One price, or the two ends of a range such as $12.50 - $1,300."""
+    amounts = pricing.split("$")[1:3]
+    if not amounts:
+        raise ValueError(f"the price {pricing!r} has no $")
+    return [float(re.sub(r"[^\d.]", "", amount)) for amount in amounts]
+
+
+def _options(customizations: dict[str, Any]) -> dict[str, list[str]]:
+    options = {}
+    for name, choices in customizations.items():
+        if choices is not None:
+            options[name.lower()] = [choice["value"].strip().replace("/", " | ").lower() for choice in choices]
+    return options
+
+
+def _human_instruction(entry: dict[str, Any]) -> dict[str, Any]:
+    return _instruction(entry) | {"options": entry["instruction_options"]}
 
 
 def _instruction(entry: dict[str, Any]) -> dict[str, Any]:
@@ -97,20 +116,13 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 def _read_list(path: Path) -> Iterator[Any]:
     """A JSON list's objects, one at a time, since the full catalogue is a single list of 5.5 GB."""
-    decoder = json.JSONDecoder()
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text, position = file.read(CHUNK).lstrip(), 1
-            if not text.startswith("["):
-                raise ValueError("it does not start with [")
-            while True:
-                if len(text) - position < CHUNK and (more := file.read(CHUNK)):
-                    text, position = text[position:] + more, 0
-                position = BETWEEN_ITEMS.match(text, position).end()  # type: ignore[union-attr]
-                if text.startswith("]", position):
-                    return
-                item, position = decoder.raw_decode(text, position)
-                yield item
-    except ValueError as error:
-        cause = getattr(error, "msg", error)  # a decoder's own position counts from the chunk
-        raise SetupError(f"{path} is not a whole JSON list of products: {cause}. Download it again.") from None
+    import ijson
+
+    with path.open("rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:  # ijson takes no byte-order mark
+            file.seek(0)
+        try:
+            yield from ijson.items(file, "item")
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise SetupError(f"{path} is not a whole JSON list of products: {cause}. Download it again.") from None

@@ -17,7 +17,8 @@ _COLORS = """
     violet walnut wheat white wine yellow
 """
 COLORS = _COLORS.split()  # the first that occurs wins, even inside a word: "washed blue" is ash
-DROP_LATIN_1 = dict.fromkeys(range(128, 256))
+_DROP_LATIN_1 = dict.fromkeys(range(128, 256))
+_MIN_SIMILARITY = 85  # out of 100
 
 
 def score(goal: Goal, product: Product, chosen: Iterable[str]) -> float:
@@ -26,17 +27,25 @@ def score(goal: Goal, product: Product, chosen: Iterable[str]) -> float:
 
 
 def share_met(goal: Goal, product: Product, chosen: Iterable[str]) -> float:
-    options = frozenset().union(*(options_met(goal, value) for value in chosen))
-    met = attributes_met(goal, product) + len(options) + (product.price <= goal.price_cap)
+    """The share of the goal's attributes, options and price cap that the purchase meets."""
+    options: set[int] = set()
+    for value in chosen:
+        options |= options_met(goal, value)
+    met = attributes_met(goal, product) + len(options)
+    if product.price <= goal.price_cap:
+        met += 1
     return met / (len(goal.attributes) + len(goal.options) + 1)
 
 
 def attributes_met(goal: Goal, product: Product) -> int:
+    """How many of the goal's attributes are in the product's text, or are like one of its own."""
     texts = [text.lower() for text in (product.title, product.description, " ".join(product.bullets))]
-    return sum(
-        any(wanted in text for text in texts) or any(_alike(held, wanted) for held in product.attributes)
-        for wanted in goal.attributes
-    )
+    met = 0
+    for wanted in goal.attributes:
+        is_in_text = any(wanted in text for text in texts)
+        if is_in_text or any(_alike(attribute, wanted) for attribute in product.attributes):
+            met += 1
+    return met
 
 
 def options_met(goal: Goal, value: str) -> frozenset[int]:
@@ -47,23 +56,36 @@ def options_met(goal: Goal, value: str) -> frozenset[int]:
 def type_factor(wanted: Product, bought: Product) -> float:
     """How far the product is of the kind that was asked for."""
     nouns = title_nouns(wanted)
-    overlap = len(set(nouns) & set(title_nouns(bought))) / len(nouns) if nouns else 0.2
+    shared_nouns = set(nouns) & set(title_nouns(bought))
+    overlap = len(shared_nouns) / len(nouns) if nouns else 0.2
+    if overlap == 0:
+        return 0.0
     if overlap < 0.1:
-        return 0.1 if overlap else 0.0
-    ours, theirs = ({name.strip() for name in product.category_path.split("›")} for product in (wanted, bought))
-    return 1.0 if overlap > 0.2 or wanted.query == bought.query or len(ours & theirs) >= 2 else 0.5
+        return 0.1
+    shared_categories = _categories(wanted) & _categories(bought)
+    if overlap > 0.2 or wanted.query == bought.query or len(shared_categories) >= 2:
+        return 1.0
+    return 0.5
+
+
+def _categories(product: Product) -> set[str]:
+    return {name.strip() for name in product.category_path.split("›")}
 
 
 @functools.lru_cache(4096)
 def _color(option: str | tuple[str, str]) -> str:
-    """In a (name, value) pair, `in` needs a whole match, and without one the pair is compared as Python prints it."""
+    """The first color in an option, or else the option as Python prints it.
+
+    In a (name, value) pair, `in` finds only a color that is the whole value.
+    """
     return next((color for color in COLORS if color in option), str(option))
 
 
 @functools.lru_cache(4096)
 def _alike(first: str, second: str) -> bool:
-    """thefuzz's token_set_ratio, above 85."""
+    """Compare as thefuzz's token_set_ratio does."""
     from rapidfuzz import fuzz, utils
 
-    first, second = (utils.default_process(text.translate(DROP_LATIN_1)) for text in (first, second))
-    return round(fuzz.token_set_ratio(first, second)) > 85
+    first = utils.default_process(first.translate(_DROP_LATIN_1))
+    second = utils.default_process(second.translate(_DROP_LATIN_1))
+    return round(fuzz.token_set_ratio(first, second)) > _MIN_SIMILARITY

@@ -1,5 +1,7 @@
 """Guards against what FSDP2 would get wrong without an error."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
@@ -12,12 +14,20 @@ def whole_weight(weight: Tensor) -> Tensor:
     """
     if isinstance(weight, DTensor):
         weight = weight.full_tensor()
+    gather = _gather_node(weight)
+    if gather is not None and gather.grad_placements is None:
+        gather.grad_placements = (Partial("avg"),) * gather.dtensor_spec.mesh.ndim
+    return weight
+
+
+def _gather_node(weight: Tensor) -> Any:
+    """The autograd node of the `full_tensor()` call that made this tensor, or None."""
     node = weight.grad_fn
     while node is not None and node.name().startswith("ToCopy"):  # the host moved or cast it afterwards
-        node = node.next_functions[0][0]
-    if node is not None and "ToTorchTensor" in node.name() and node.grad_placements is None:  # type: ignore[attr-defined]
-        node.grad_placements = (Partial("avg"),) * node.dtensor_spec.mesh.ndim  # type: ignore[attr-defined]
-    return weight
+        node, _ = node.next_functions[0]
+    if node is not None and "ToTorchTensor" in node.name():
+        return node
+    return None
 
 
 def require_float32(logprobs: Tensor) -> None:

@@ -19,26 +19,30 @@ class _Dispatcher:
         self.by_thread: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.by_thread.get(threading.get_ident(), self.original)(*args, **kwargs)
+        method = self.by_thread.get(threading.get_ident(), self.original)
+        return method(*args, **kwargs)
 
 
 @contextmanager
 def replaced(instance: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    own, thread = vars(instance), threading.get_ident()
+    """Have this thread's calls to one of the instance's methods run `method` instead."""
+    attributes = vars(instance)
+    thread = threading.get_ident()
     with _lock:
-        if not isinstance(own.get(name), _Dispatcher):
-            own[name] = _Dispatcher(instance, name)
-        dispatcher = own[name]
+        if not isinstance(attributes.get(name), _Dispatcher):
+            attributes[name] = _Dispatcher(instance, name)
+        dispatcher = attributes[name]
         dispatcher.by_thread[thread] = method
     try:
         yield
     finally:
         with _lock:
             del dispatcher.by_thread[thread]
-            if not dispatcher.by_thread and dispatcher.was_own:
-                own[name] = dispatcher.original
-            elif not dispatcher.by_thread:
-                del own[name]
+            if not dispatcher.by_thread:  # the last thread to leave puts the original back
+                if dispatcher.was_own:
+                    attributes[name] = dispatcher.original
+                else:
+                    del attributes[name]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from arl_kernels.adapters._patches import replaced
 
 _MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _KNOWN = {*_MULTIPLIERS, "logits_scaling", "final_logit_softcapping"}
+# Any other setting with such a name may change the logits, unless its name also shows that it is about something else.
 _SUSPECT = re.compile(r"logit|lm_head")
 _HARMLESS = re.compile(r"attn|attention|router|to_keep|output_logits|renormalize|bias")
 
@@ -20,14 +21,29 @@ def head_options(config: Any) -> dict[str, Any]:
     """The `logit_scale` and `softcap` that a model's config asks for. Raises if it may ask for more."""
     config = config.get_text_config()
     for name, value in vars(config).items():
-        if _SUSPECT.search(name) and not _HARMLESS.search(name) and name not in _KNOWN and value not in (None, 0, 1):
+        if _may_change_logits(name) and value not in (None, 0, 1):
             raise ValueError(
                 f"This {config.model_type} model sets {name}, which arl_kernels cannot apply to its logits."
             )
-    scale = next((value for name in _MULTIPLIERS if (value := getattr(config, name, None)) is not None), 1.0)
-    divisor = getattr(config, "logits_scaling", None) or 1.0
-    scale = scale * divisor if config.model_type == "hyperclovax" else scale / divisor
-    return {"logit_scale": scale, "softcap": getattr(config, "final_logit_softcapping", None)}
+    return {"logit_scale": _logit_scale(config), "softcap": getattr(config, "final_logit_softcapping", None)}
+
+
+def _may_change_logits(setting: str) -> bool:
+    if setting in _KNOWN or _HARMLESS.search(setting):
+        return False
+    return _SUSPECT.search(setting) is not None
+
+
+def _logit_scale(config: Any) -> float:
+    multiplier = 1.0
+    for name in _MULTIPLIERS:
+        if getattr(config, name, None) is not None:
+            multiplier = getattr(config, name)
+            break
+    logits_scaling = getattr(config, "logits_scaling", None) or 1.0
+    if config.model_type == "hyperclovax":  # it multiplies by the setting that the other families divide by
+        return multiplier * logits_scaling
+    return multiplier / logits_scaling
 
 
 def active_head(layer: Any) -> Any:
@@ -35,8 +51,11 @@ def active_head(layer: Any) -> Any:
     copies = getattr(layer, "modules_to_save", None)
     if copies is None:
         return layer
-    active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in copies]
-    return copies[active[0]] if active else layer.original_module
+    if not layer.disable_adapters:
+        for name in layer.active_adapters:
+            if name in copies:
+                return copies[name]
+    return layer.original_module
 
 
 def as_head(layer: Any, forward: Callable[[Tensor], Any]) -> AbstractContextManager[None]:
@@ -50,4 +69,6 @@ def as_head(layer: Any, forward: Callable[[Tensor], Any]) -> AbstractContextMana
             f"The model's output layer is a {type(layer).__module__}.{type(layer).__name__}, but must be a plain "
             "Linear. Leave it out of LoRA and of quantization."
         )
-    return replaced(layer, "_old_forward" if hasattr(layer, "_old_forward") else "forward", forward)  # Accelerate's
+    # Accelerate wraps `forward` in its hooks, which must still run, and keeps the original as `_old_forward`.
+    method = "_old_forward" if hasattr(layer, "_old_forward") else "forward"
+    return replaced(layer, method, forward)

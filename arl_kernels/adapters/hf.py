@@ -1,4 +1,8 @@
-"""Token log-probs from any Transformers causal language model, without its logits."""
+"""Token log-probs from any Transformers causal language model, without its logits.
+
+For one call, the output layer runs the kernel, and the model returns the kernel's results. The model's own code after
+that layer gets a probe in place of logits. What it does to the probe shows whether the kernel left a step out.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +18,8 @@ from arl_kernels.adapters._patches import changed_output
 from arl_kernels.adapters._transformers import active_head, as_head, head_options
 
 __all__ = ["logprobs"]
+
+_PROBE_RANGE = 40  # wide enough for a soft cap to show
 
 
 def logprobs(
@@ -36,10 +42,11 @@ def logprobs(
         temperature: A number, or a tensor that broadcasts to the results.
         model_inputs: Passed to the model, such as `position_ids`.
     """
-    require_version("transformers", (5, 0), (6,))
+    require_version("transformers", at_least="5.0", below="6")
     wrappers = _path_to_language_model(model)
     inner = wrappers[-1]
-    layer, options = active_head(inner.get_output_embeddings()), head_options(inner.config)
+    layer = active_head(inner.get_output_embeddings())
+    options = head_options(inner.config)
     scored = _scored_positions(input_ids, attention_mask, mask)
     state: dict[str, Any] = {}
 
@@ -62,13 +69,15 @@ def logprobs(
     def hand_the_model_a_probe(results: tuple[Tensor, ...]) -> Tensor:
         require_float32(results[0])
         state["results"] = results
-        state["probe"] = torch.linspace(-40, 40, layer.out_features, dtype=torch.float32, device=results[0].device)
-        return state["probe"].clone()[None, None]
+        device = results[0].device
+        probe = torch.linspace(-_PROBE_RANGE, _PROBE_RANGE, layer.out_features, dtype=torch.float32, device=device)
+        state["probe"] = probe
+        return probe.clone()[None, None]
 
     def return_the_results(output: Any) -> tuple[Tensor, ...]:
         if "results" not in state:
             raise TypeError(f"{type(inner).__name__} does not call its output layer, so its logits cannot be replaced.")
-        if "probe" in state:
+        if "probe" in state:  # only the innermost wrapper sees the logits
             _check_probe(inner, state.pop("probe"), output.logits, **options)
         return state["results"]
 
@@ -77,21 +86,27 @@ def logprobs(
         stack.enter_context(changed_output(layer, hand_the_model_a_probe))
         for wrapper in wrappers:  # FSDP and DDP hang their backward hooks on what each module returns
             stack.enter_context(changed_output(wrapper, return_the_results, first=True))
-        results = model(input_ids=input_ids, attention_mask=attention_mask, **model_inputs | {"use_cache": False})
+        model_inputs["use_cache"] = False
+        results = model(input_ids=input_ids, attention_mask=attention_mask, **model_inputs)
     require_float32(results[0])
-    return results[0], results[1] if entropy else None
+    entropies = results[1] if entropy else None
+    return results[0], entropies
 
 
 def _path_to_language_model(model: torch.nn.Module) -> list[Any]:
     """The wrappers from the outside in, ending with the model itself."""
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is not None:
-            parts = name.split(".") if name else []
-            return [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
+            path = [model]
+            if name:
+                for child in name.split("."):
+                    path.append(path[-1].get_submodule(child))
+            return path
     raise TypeError(f"model is a {type(model).__name__}, which holds no Transformers model with an output layer.")
 
 
 def _scored_positions(input_ids: Tensor, attention_mask: Tensor | None, mask: Tensor | None) -> Tensor:
+    """Which of `input_ids[:, 1:]` to score. A token that is padding, or that follows padding, is left out."""
     if input_ids.dim() != 2:
         raise ValueError(f"input_ids is {tuple(input_ids.shape)}, but must be [batch, length].")
     scored = torch.ones_like(input_ids[:, 1:], dtype=torch.bool)
@@ -100,14 +115,19 @@ def _scored_positions(input_ids: Tensor, attention_mask: Tensor | None, mask: Te
     if mask is not None:
         if mask.shape not in (input_ids.shape, scored.shape):
             raise ValueError(f"mask is {tuple(mask.shape)}, but must be {tuple(input_ids.shape)} or one shorter.")
-        scored &= mask[:, mask.shape[1] - scored.shape[1] :].bool()
+        if mask.shape == input_ids.shape:
+            mask = mask[:, 1:]
+        scored &= mask.bool()
     return scored
 
 
 def _check_probe(model: Any, probe: Tensor, logits: Tensor, logit_scale: float, softcap: float | None) -> None:
     """The model has just treated the probe as logits. It must have done to them what the kernel did."""
-    want = probe * logit_scale if softcap is None else softcap * torch.tanh(probe * logit_scale / softcap)
-    if logits.numel() != len(want) or not torch.allclose(logits.flatten().to(want), want, rtol=1e-4, atol=1e-4):
+    want = probe * logit_scale
+    if softcap is not None:
+        want = softcap * torch.tanh(want / softcap)
+    got = logits.flatten().to(want)
+    if len(got) != len(want) or not torch.allclose(got, want, rtol=1e-4, atol=1e-4):
         raise ValueError(
             f"{type(model).__name__} changes its logits in a way that arl_kernels does not know: not as "
             f"logit_scale={logit_scale} and softcap={softcap} would."

@@ -55,9 +55,11 @@ def logprobs(
             hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden_states, tensor_parallel_output_grad=False, group=layer.tp_group
             )
+        tied = gpt.share_embeddings_and_output_weights
+        weight = gpt.shared_embedding_or_output_weight() if tied else layer.weight
         results = linear_logprobs(
             hidden_states.transpose(0, 1),
-            gpt.shared_embedding_or_output_weight() if gpt.share_embeddings_and_output_weights else layer.weight,
+            weight,
             labels,
             mask=mask,
             temperature=temperature,
@@ -70,15 +72,18 @@ def logprobs(
 
     with replaced(gpt, "_postprocess", score):
         results = model(tokens, position_ids, attention_mask, **model_inputs)
-    return results[0], results[1] if entropy else None
+    entropies = results[1] if entropy else None
+    return results[0], entropies
 
 
 def _checked_gpt(model: Any) -> Any:
-    require_version("megatron-core", (0, 16), (0, 22))
+    """Unwrap the GPTModel, and refuse any setting under which the kernel would give other results than Megatron."""
+    require_version("megatron-core", at_least="0.16", below="0.22")
     require_parameters(GPTModel._postprocess, "self hidden_states", exactly=False)
     gpt = model
     while not isinstance(gpt, GPTModel):
-        if getattr(getattr(gpt, "ddp_config", None), "overlap_param_gather", False):
+        ddp_config = getattr(gpt, "ddp_config", None)
+        if getattr(ddp_config, "overlap_param_gather", False):
             raise ValueError("overlap_param_gather waits for the output weight in a hook that never runs. Turn it off.")
         if not hasattr(gpt, "module"):
             raise TypeError(f"model is a {type(model).__name__}, which holds no GPTModel.")

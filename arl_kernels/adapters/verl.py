@@ -5,7 +5,7 @@ Name it in `actor_rollout_ref.model.external_lib`, so that every worker imports 
 
 from arl_kernels.adapters._host import require_version
 
-require_version("verl", (0, 9, 1), (0, 10))
+require_version("verl", at_least="0.9.1", below="0.10")
 
 from arl_kernels.adapters import _verl_head, _verl_losses  # noqa: E402
 

@@ -89,7 +89,7 @@ def test_refuses_what_it_cannot_reproduce():
 
 def test_a_host_of_another_version_or_signature_is_refused():
     with pytest.raises(RuntimeError, match=r"needs transformers>=3\.0,<4"):
-        _host.require_version("transformers", (3, 0), (4,))
+        _host.require_version("transformers", at_least="3.0", below="4")
     with pytest.raises(RuntimeError, match=r"takes \(got, want\), but this adapter was written for \(want, got\)"):
         _host.require_parameters(relative_error, "want got")
 

@@ -30,8 +30,15 @@ class HeadCall(NamedTuple):
     workspace_bytes: int | None
     backend: str
 
+    @property
+    def leaves(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The arguments that can have a gradient."""
+        return self.hidden, self.weight, self.bias
 
-HEAD_TENSORS = 5
+
+HEAD_LEAVES = 3
+HEAD_TENSORS = 5  # the fields of HeadCall that are tensors come first
+HEAD_ARGS = len(HeadCall._fields)
 HEAD_SCHEMA = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor inv_temperature, float logit_scale, "
     "float? softcap, SymInt vocab_size, str? group_name, SymInt? workspace_bytes, str backend"
@@ -53,17 +60,21 @@ def head_call(
     workspace_bytes: int | None,
     backend: str,
 ) -> HeadCall:
+    """Check the arguments that `linear_logprobs` documents, and flatten the batch to N rows."""
     check_backend(backend)
     check_tensors(hidden=hidden, weight=weight, labels=labels, mask=mask, bias=bias)
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        hidden = hidden.to(dtype)
+        weight = weight.to(dtype)
     _check_layout(hidden, weight, labels, mask, bias)
 
     shards = 1 if group is None else dist.get_world_size(group)
-    rows = weight.shape[0] * shards
-    if vocab_size is not None and not 0 < vocab_size <= rows:
-        raise ValueError(f"vocab_size is {vocab_size}, but must be from 1 to the weight's {rows} rows.")
+    weight_rows = weight.shape[0] * shards
+    if vocab_size is None:
+        vocab_size = weight_rows
+    if not 0 < vocab_size <= weight_rows:
+        raise ValueError(f"vocab_size is {vocab_size}, but must be from 1 to the weight's {weight_rows} rows.")
     if not -math.inf < logit_scale < math.inf:
         raise ValueError(f"logit_scale is {logit_scale}, but must be finite.")
     if softcap is not None and not 0 < softcap < math.inf:
@@ -75,17 +86,17 @@ def head_call(
     if mask is not None:
         labels = torch.where(mask.bool(), labels, IGNORED)
     return HeadCall(
-        hidden.reshape(labels.numel(), weight.shape[1]),
-        weight,
-        bias,
-        labels.reshape(-1),
-        _inv_temperature(temperature, labels),
-        float(logit_scale),
-        None if softcap is None else float(softcap),
-        rows if vocab_size is None else vocab_size,
-        group.group_name if group is not None and shards > 1 else None,
-        None if workspace_bytes is None else int(workspace_bytes),
-        backend,
+        hidden=hidden.reshape(labels.numel(), weight.shape[1]),
+        weight=weight,
+        bias=bias,
+        labels=labels.reshape(-1),
+        inv_temperature=_inv_temperature(temperature, labels),
+        logit_scale=float(logit_scale),
+        softcap=None if softcap is None else float(softcap),
+        vocab_size=vocab_size,
+        group_name=group.group_name if group is not None and shards > 1 else None,
+        workspace_bytes=None if workspace_bytes is None else int(workspace_bytes),
+        backend=backend,
     )
 
 
@@ -139,6 +150,7 @@ def _check_layout(hidden: Tensor, weight: Tensor, labels: Tensor, mask: Tensor |
 
 
 def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
+    """Return 1 / temperature for each row, as float32 [N]."""
     if not isinstance(temperature, Tensor):
         if not LOWEST_TEMPERATURE <= temperature < math.inf:
             raise ValueError(f"temperature is {temperature}, but {TEMPERATURE_RULE}")
@@ -147,9 +159,16 @@ def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
         raise ValueError("temperature requires a gradient, but gets none. Pass temperature.detach().")
     if temperature.dim() > 0:
         check_tensors(labels=labels, temperature=temperature)
-    sizes = zip(reversed(temperature.shape), reversed(labels.shape), strict=False)
-    if temperature.dim() > labels.dim() or any(size != 1 and size != wanted for size, wanted in sizes):
+    if not _broadcasts_to(temperature.shape, labels.shape):
         raise ValueError(
             f"temperature is {tuple(temperature.shape)}, which does not broadcast to labels, {tuple(labels.shape)}."
         )
-    return temperature.to(labels.device, torch.float32).reciprocal().expand(labels.shape).reshape(-1)
+    inverse = temperature.to(labels.device, torch.float32).reciprocal()
+    return inverse.expand(labels.shape).reshape(-1)
+
+
+def _broadcasts_to(shape: torch.Size, target: torch.Size) -> bool:
+    if len(shape) > len(target):
+        return False
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    return all(size == 1 or size == target_size for size, target_size in aligned)

@@ -12,12 +12,12 @@ from arl_kernels.records import Chunk, Head, RowPass, RowStats
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Gradients:
-    """Sums over chunks. One that nobody asked for is None."""
+    """The head's gradients, summed over the chunks so far. One that nobody asked for is None."""
 
     hidden: Tensor | None  # [N, H]
     weight: Tensor | None  # [V, H] float32, with its padding rows; not set until `started`
     bias: Tensor | None  # [V] float32
-    started: bool = False
+    started: bool = False  # whether a chunk has written `weight`; the first overwrites it, which saves zeroing it
 
 
 def backpropagate(
@@ -35,6 +35,7 @@ def backpropagate(
     scale = chunk.inv_temperature * head.logit_scale
     row_pass = None
     if grad_entropy is None and head.softcap is None:
+        # The workspace is then the gradient already, up to one factor for each row.
         scale = -scale * grad_logprobs * (-stats.log_total).exp()
     else:
         row_pass, label_grads = _plan_row_pass(head, chunk, stats, grad_logprobs, grad_entropy)
@@ -42,10 +43,11 @@ def backpropagate(
     dtype = _gemm_dtype(head)
     scaled_hidden = (chunk.hidden * scale[:, None]).to(dtype)
     grad_hidden = None if into.hidden is None else torch.zeros_like(chunk.hidden, dtype=torch.float32)
-    converts = row_pass is not None or dtype != head.weight.dtype or into.bias is not None
-    width = max(1, backend.backward_columns(head, converts))
-    for start in range(0, len(head.weight), width):
-        columns = slice(start, min(start + width, len(head.weight)))
+    needs_scratch = row_pass is not None or dtype != head.weight.dtype or into.bias is not None
+    width = max(1, backend.backward_columns(head, needs_scratch))
+    vocab = len(head.weight)
+    for start in range(0, vocab, width):
+        columns = slice(start, min(start + width, vocab))
         if row_pass is None:
             block = workspace[:, columns].to(dtype)
         else:
@@ -59,7 +61,9 @@ def backpropagate(
             _multiply_into(into.bias[columns, None], block.T, scale[:, None].to(dtype), add=True)
         del block  # or two would be live at once
     into.started = True
-    return None if grad_hidden is None else grad_hidden.mul_(scale[:, None])
+    if grad_hidden is None:
+        return None
+    return grad_hidden.mul_(scale[:, None])
 
 
 def _plan_row_pass(
@@ -70,13 +74,15 @@ def _plan_row_pass(
         grad_entropy = torch.zeros_like(grad_logprobs)
     inv_total = (-stats.log_total).exp()
     constant = -(grad_logprobs + grad_entropy * (stats.entropy - stats.log_total)) * inv_total
+    slope = -grad_entropy * inv_total
     label_grads = grad_logprobs * (stats.rest * inv_total)
     label_grads -= grad_entropy * stats.logprob.exp() * (stats.logprob.clamp(min=ABSENT) + stats.entropy)
     inv_cap = None
     if head.softcap is not None:
         inv_cap = 1 / (chunk.inv_temperature * head.softcap)
         label_grads *= 1 - (stats.target * inv_cap).square()
-    return RowPass(constant, -grad_entropy * inv_total, stats.ref.clone(), inv_cap), label_grads
+    ref = stats.ref.clone()  # aligned, so that Triton reuses its kernel
+    return RowPass(constant, slope, ref, inv_cap), label_grads
 
 
 def cpu_has_bf16() -> bool:
@@ -85,16 +91,21 @@ def cpu_has_bf16() -> bool:
 
 
 def _gemm_dtype(head: Head) -> torch.dtype:
-    fast = head.weight.is_cuda or (head.weight.is_cpu and head.weight.dtype == torch.bfloat16 and cpu_has_bf16())
-    return head.workspace_dtype if fast else torch.float32
+    """The workspace's own dtype where the hardware multiplies it fast, and otherwise float32."""
+    if head.weight.is_cuda:
+        return head.workspace_dtype
+    if head.weight.is_cpu and head.weight.dtype == torch.bfloat16 and cpu_has_bf16():
+        return head.workspace_dtype
+    return torch.float32
 
 
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """Add a product to a float32 total, or with `add` false, replace the total."""
+    beta = 1 if add else 0
     if left.dtype == torch.float32:
-        total.addmm_(left, right, beta=int(add))
+        total.addmm_(left, right, beta=beta)
     elif left.is_cuda:
-        torch.addmm(total, left, right, beta=int(add), out_dtype=torch.float32, out=total)
+        torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
     elif add:  # torch has no CPU kernel from bf16 to float32
         total += left @ right
     else:

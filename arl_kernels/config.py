@@ -1,4 +1,4 @@
-"""What the policy loss is told, and what it reports."""
+"""The policy loss's settings, and the statistics that it reports."""
 
 import math
 from dataclasses import dataclass
@@ -26,9 +26,9 @@ class LossConfig:
     norm_length: float = 512
     """The constant length of `seq-mean-token-const`."""
     clip_low: float = 0.2
-    """The ratio's lower bound is 1 - clip_low."""
+    """The importance ratio's lower bound is 1 - clip_low."""
     clip_high: float = 0.2
-    """The ratio's upper bound is 1 + clip_high."""
+    """The importance ratio's upper bound is 1 + clip_high."""
     dual_clip: float | None = None
     """For `ppo`: the largest ratio at which a negative advantage still has a gradient."""
     tau_pos: float = 1.0
@@ -38,7 +38,7 @@ class LossConfig:
     seq_mask_delta: float | None = None
     """Drop a segment with a negative mean advantage once its mean log-ratio is below minus this."""
     tis_cap: float | None = None
-    """Weigh tokens by exp(old_logprobs - rollout_logprobs), up to this cap."""
+    """Truncated importance sampling: weigh tokens by exp(old_logprobs - rollout_logprobs), up to this cap."""
     kl_coef: float = 0.0
     kl_estimator: KlEstimator = "k3"
     entropy_coef: float = 0.0
@@ -53,8 +53,10 @@ class LossConfig:
             self._require(name, 0 <= getattr(self, name) < math.inf, "finite and 0 or more")
         self._require("clip_low", 0 <= self.clip_low <= 1, "between 0 and 1")
         self._require("clip_high", self.clip_high >= 0, "0 or more")
-        self._require("seq_mask_delta", self.seq_mask_delta is None or self.seq_mask_delta >= 0, "0 or more")
-        self._require("tis_cap", self.tis_cap is None or self.tis_cap > 0, "above 0")
+        if self.seq_mask_delta is not None:
+            self._require("seq_mask_delta", self.seq_mask_delta >= 0, "0 or more")
+        if self.tis_cap is not None:
+            self._require("tis_cap", self.tis_cap > 0, "above 0")
         if self.dual_clip is not None:
             self._require("dual_clip", self.objective == "ppo", f"unset for objective {self.objective!r}")
             self._require("dual_clip", self.dual_clip > 1 + self.clip_high, "above 1 + clip_high")
@@ -73,9 +75,9 @@ class LossStats:
     entropy_term: Tensor
     """The three terms include their signs and coefficients, so they sum to the loss."""
     clipped_low: Tensor
-    """How many tokens the lower bound held."""
+    """How many tokens the lower bound clipped."""
     clipped_high: Tensor
-    """How many tokens the upper bound or the dual clip held."""
+    """How many tokens the upper bound or the dual clip clipped."""
     masked_segments: Tensor
     """How many segments the sequence mask dropped."""
     approx_kl: Tensor

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arl_kernels.arguments import HEAD_SCHEMA, HeadCall, head_call
+from arl_kernels.arguments import HEAD_ARGS, HEAD_LEAVES, HEAD_SCHEMA, HeadCall, head_call
 from arl_kernels.config import LossConfig, LossStats
-from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, loss_call
+from arl_kernels.loss_arguments import LOSS_SCHEMA, LossCall, NamedArgument, loss_call
 from arl_kernels.loss_plan import LossPlan, loss_stats
-from arl_kernels.ops import define, fake_gradients, refuse_second_derivative, wanted_gradients
+from arl_kernels.ops import define, fake_gradients, pad_with_none, refuse_second_derivative, wanted_gradients
+from arl_kernels.records import NUM_SUMS, RowStats
 from arl_kernels.schedule import Schedule, scored_rows
-
-_HEAD_ARGS = len(HeadCall._fields)
 
 
 def fused_policy_loss(
@@ -60,54 +59,69 @@ def fused_policy_loss(
         workspace_bytes=workspace_bytes,
         backend=backend,
     )
-    like = "labels", labels
+    like = NamedArgument("labels", labels)
     call = loss_call(
         like, old_logprobs, advantages, cu_seqlens, config, ref_logprobs, rollout_logprobs, num_tokens, num_sequences
     )
-    loss, sums, logprobs, entropy, *_ = _stream(*head, *call, wanted_gradients(head))
+    loss, sums, logprobs, entropy, *_ = _forward(*head, *call, wanted_gradients(head))
     return loss, loss_stats(sums, logprobs=logprobs.detach(), entropy=entropy.detach())
 
 
 def _whole_segments(starts: list[int], limit: int) -> Iterator[tuple[int, int]]:
-    """Group segments into runs of at most `limit` scored rows. A longer segment makes a run of its own."""
+    """Yield ranges of segments that have at most `limit` scored rows. A longer segment has a range to itself."""
+    num_segments = len(starts) - 1
     first = 0
-    while first < len(starts) - 1:
-        last = max(first + 1, bisect_right(starts, starts[first] + limit) - 1)
-        yield first, last
-        first = last
+    while first < num_segments:
+        end_that_fits = bisect_right(starts, starts[first] + limit) - 1
+        end = max(first + 1, end_that_fits)
+        yield first, end
+        first = end
 
 
 @define(
     "fused_policy_loss",
     f"({HEAD_SCHEMA}, {LOSS_SCHEMA}, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-def _stream(*args: Any) -> tuple[Tensor, ...]:
-    call, wanted = HeadCall(*args[:_HEAD_ARGS]), args[-1]
-    schedule, rows = Schedule(call), scored_rows(call)
-    plan = LossPlan(LossCall(*args[_HEAD_ARGS:-1]), rows)
+def _forward(*args: Any) -> tuple[Tensor, ...]:
+    """Return the loss, its sums, each row's log-prob and entropy, and the gradients of hidden, weight and bias."""
+    call = HeadCall(*args[:HEAD_ARGS])
+    *loss_args, wanted = args[HEAD_ARGS:]
+    needs_gradients = any(wanted)
+    schedule = Schedule(call)
+    host_rows = scored_rows(call)
+    plan = LossPlan(LossCall(*loss_args), host_rows)
     starts = plan.bounds.tolist()
-    rows, bounds = rows.to(schedule.device), plan.bounds.to(schedule.device)
+    rows = host_rows.to(schedule.device)
+    bounds = plan.bounds.to(schedule.device)
 
-    logprobs, entropy, sums = (call.inv_temperature.new_zeros(n) for n in (len(rows), len(rows), NUM_SUMS))
-    tokens = plan.tokens(logprobs, entropy if plan.terms.entropy_coef else None)
+    zeros = call.inv_temperature.new_zeros
+    logprobs = zeros(len(rows))
+    entropy = zeros(len(rows))
+    sums = zeros(NUM_SUMS)
+    tokens = plan.tokens(logprobs, entropy if plan.terms.entropy_coef else None)  # the loop fills both in place
     grads = schedule.new_gradients(wanted, _saved_dtype(call))
-    storage = schedule.new_storage(len(rows) if any(wanted) else 0)
-    for first, last in _whole_segments(starts, schedule.chunk_rows):
-        start, stop = starts[first], starts[last]
+    storage = schedule.new_storage(len(rows) if needs_gradients else 0)
+    for first, end in _whole_segments(starts, schedule.chunk_rows):
+        start = starts[first]
+        stop = starts[end]
         if start == stop:
             continue
         scored = rows[start:stop]
-        keep = any(wanted) and len(scored) <= schedule.chunk_rows
+        keep = needs_gradients and len(scored) <= schedule.chunk_rows  # a longer turn is recomputed
         stats = schedule.score(scored, storage if keep else None)
-        logprobs[start:stop], entropy[start:stop] = stats[:2]
-        local_bounds = bounds[first : last + 1] - start
+        row_stats = RowStats(*stats)
+        logprobs[start:stop] = row_stats.logprob
+        entropy[start:stop] = row_stats.entropy
+
+        local_bounds = bounds[first : end + 1] - start
         result = schedule.backend.segment_loss(tokens.between(start, stop), local_bounds, plan.terms, plan.scale)
         sums += result.sums
-        if any(wanted):
+        if needs_gradients:
             grad_entropy = None if tokens.entropy is None else result.grad_entropy
             schedule.backpropagate(scored, stats, storage, result.grad_logprobs, grad_entropy, grads, filled=keep)
-    per_row = (sums.new_zeros(len(call.labels)).index_copy_(0, rows, values) for values in (logprobs, entropy))
-    return *plan.finish(sums), *per_row, *schedule.finish(grads)
+
+    loss, sums = plan.finish(sums)
+    return loss, sums, schedule.scatter(logprobs, rows), schedule.scatter(entropy, rows), *schedule.finish(grads)
 
 
 def _saved_dtype(call: HeadCall) -> torch.dtype:
@@ -115,41 +129,48 @@ def _saved_dtype(call: HeadCall) -> torch.dtype:
     return torch.float32 if call.hidden.dtype == torch.float16 else call.hidden.dtype
 
 
-@_stream.register_fake
-def _stream_shapes(*args: Any) -> tuple[Tensor, ...]:
-    call = HeadCall(*args[:_HEAD_ARGS])
-    results = (
-        call.inv_temperature.new_empty(shape) for shape in ((), (NUM_SUMS,), call.labels.shape, call.labels.shape)
-    )
-    return *results, *fake_gradients(call, args[-1], _saved_dtype(call))
+@_forward.register_fake
+def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
+    call = HeadCall(*args[:HEAD_ARGS])
+    wanted = args[-1]
+    floats = call.inv_temperature.new_empty
+    loss = floats(())
+    sums = floats(NUM_SUMS)
+    logprobs = floats(call.labels.shape)
+    entropy = floats(call.labels.shape)
+    return loss, sums, logprobs, entropy, *fake_gradients(call, wanted, _saved_dtype(call))
 
 
 def _scale(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Multiply and round in one pass. A tracing compiler cannot follow `out`, but fuses the two itself."""
+    """Multiply a saved gradient by the loss's own gradient, and round it to `dtype`, in one pass."""
     factor = factor.reshape(1)  # with no dimension, CUDA would round it to the gradient's dtype
-    if type(grad) is not Tensor:
+    is_traced = type(grad) is not Tensor
+    if is_traced:  # a compiler cannot follow `out`, but fuses the two steps itself
         return (grad * factor).to(dtype)
     last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
     if last_use and grad.is_cpu and grad.dtype == dtype and factor == 1:
-        return grad
+        return grad  # without a copy. On a GPU, reading the factor would be a host sync
     return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _loss, sums, logprobs, entropy, *grads = output
     ctx.set_materialize_grads(False)  # or autograd would fill a second [V, H] with zeros
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[4:])
-    ctx.dtypes = [None if leaf is None else leaf.dtype for leaf in inputs[:3]]
+    ctx.mark_non_differentiable(sums, logprobs, entropy, *grads)
+    ctx.save_for_backward(*grads)
+    ctx.dtypes = [None if leaf is None else leaf.dtype for leaf in inputs[:HEAD_LEAVES]]
 
 
-def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def _autograd_backward(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     refuse_second_derivative("fused_policy_loss")
-    wanted = ctx.needs_input_grad
-    grads = [
-        _scale(grad, grad_loss, dtype) if want and grad_loss is not None else None
-        for grad, dtype, want in zip(ctx.saved_tensors, ctx.dtypes, wanted, strict=False)
-    ]
-    return *grads, *[None] * (len(wanted) - 3)
+    wanted = ctx.needs_input_grad[:HEAD_LEAVES]
+    grads: list[Tensor | None] = []
+    for saved, dtype, is_wanted in zip(ctx.saved_tensors, ctx.dtypes, wanted, strict=True):
+        if is_wanted and grad_loss is not None:
+            grads.append(_scale(saved, grad_loss, dtype))
+        else:
+            grads.append(None)
+    return pad_with_none(grads, len(ctx.needs_input_grad))
 
 
-_stream.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)

@@ -6,12 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from arl_kernels.arguments import HEAD_SCHEMA, HEAD_TENSORS, HeadCall, head_call
-from arl_kernels.ops import define, fake_gradients, refuse_second_derivative, wanted_gradients
-from arl_kernels.records import Head, RowStats
+from arl_kernels.arguments import HEAD_ARGS, HEAD_LEAVES, HEAD_SCHEMA, HEAD_TENSORS, HeadCall, head_call
+from arl_kernels.ops import define, fake_gradients, pad_with_none, refuse_second_derivative, wanted_gradients
+from arl_kernels.records import RowStats, workspace_dtype_for
 from arl_kernels.schedule import NUM_STATS, Schedule, scored_rows
-
-_HEAD_ARGS = len(HeadCall._fields)
 
 
 def linear_logprobs(
@@ -62,37 +60,42 @@ def linear_logprobs(
         workspace_bytes=workspace_bytes,
         backend=backend,
     )
-    logprobs, entropies, *_ = _forward(*call, any(wanted_gradients(call)))
-    return logprobs.view(labels.shape), entropies.view(labels.shape) if entropy else None
+    needs_gradients = any(wanted_gradients(call))
+    logprobs, entropies, *_ = _forward(*call, needs_gradients)
+    if not entropy:
+        return logprobs.view(labels.shape), None
+    return logprobs.view(labels.shape), entropies.view(labels.shape)
 
 
 @define("linear_logprobs", f"({HEAD_SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 def _forward(*args: Any) -> tuple[Tensor, ...]:
-    call, keep = HeadCall(*args[:_HEAD_ARGS]), args[-1]
+    """Return the log-probs and entropies, and for the backward pass the scored rows, their statistics and workspace."""
+    call = HeadCall(*args[:HEAD_ARGS])
+    needs_gradients = args[-1]
     schedule = Schedule(call)
     rows = scored_rows(call).to(schedule.device)
-    keep = keep and len(rows) <= schedule.chunk_rows
+    keep = needs_gradients and len(rows) <= schedule.chunk_rows
     storage = schedule.new_storage(len(rows) if keep else 0)
     stats = schedule.score(rows, storage if keep else None)
-    results = RowStats(*stats)
-    logprobs, entropy = (stats.new_zeros(len(call.labels)).index_copy_(0, rows, values) for values in results[:2])
+    row_stats = RowStats(*stats)
+    logprobs = schedule.scatter(row_stats.logprob, rows)
+    entropy = schedule.scatter(row_stats.entropy, rows)
     return logprobs, entropy, rows, stats, storage
 
 
 @_forward.register_fake
 def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
-    call, context = HeadCall(*args[:_HEAD_ARGS]), torch.library.get_ctx()
-    scored, kept = context.new_dynamic_size(), context.new_dynamic_size()
-    dtype = Head(weight=call.weight, bias=None, logit_scale=1.0, softcap=None).workspace_dtype
+    call = HeadCall(*args[:HEAD_ARGS])
+    context = torch.library.get_ctx()
+    num_scored = context.new_dynamic_size()
+    storage_size = context.new_dynamic_size()
     floats = call.inv_temperature.new_empty
-    shape = call.labels.shape
-    return (
-        floats(shape),
-        floats(shape),
-        call.labels.new_empty(scored),
-        floats(NUM_STATS, scored),
-        floats(kept, dtype=dtype),
-    )
+    logprobs = floats(call.labels.shape)
+    entropy = floats(call.labels.shape)
+    rows = call.labels.new_empty(num_scored)
+    stats = floats(NUM_STATS, num_scored)
+    storage = floats(storage_size, dtype=workspace_dtype_for(call.weight.dtype))
+    return logprobs, entropy, rows, stats, storage
 
 
 @define(
@@ -101,42 +104,45 @@ def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
     "bool[] wanted) -> (Tensor, Tensor, Tensor)",
 )
 def _backward(*args: Any) -> tuple[Tensor, ...]:
-    call = HeadCall(*args[:_HEAD_ARGS])
-    rows, stats, storage, grad_logprobs, grad_entropy, wanted = args[_HEAD_ARGS:]
+    """Return the gradients of hidden, weight and bias."""
+    call = HeadCall(*args[:HEAD_ARGS])
+    rows, stats, storage, grad_logprobs, grad_entropy, wanted = args[HEAD_ARGS:]
     schedule = Schedule(call)
     filled = len(storage) > 0
     grads = schedule.new_gradients(wanted, call.hidden.dtype)
-    schedule.backpropagate(
-        rows,
-        stats,
-        storage if filled else schedule.new_storage(len(rows)),
-        stats.new_zeros(len(rows)) if grad_logprobs is None else grad_logprobs[rows],
-        None if grad_entropy is None else grad_entropy[rows],
-        grads,
-        filled=filled,
-    )
+    if not filled:
+        storage = schedule.new_storage(len(rows))
+    grad_logprobs = stats.new_zeros(len(rows)) if grad_logprobs is None else grad_logprobs[rows]
+    if grad_entropy is not None:
+        grad_entropy = grad_entropy[rows]
+    schedule.backpropagate(rows, stats, storage, grad_logprobs, grad_entropy, grads, filled=filled)
     return schedule.finish(grads)
 
 
 @_backward.register_fake
 def _backward_shapes(*args: Any) -> tuple[Tensor, ...]:
-    call = HeadCall(*args[:_HEAD_ARGS])
-    return fake_gradients(call, args[-1], call.hidden.dtype)
+    call = HeadCall(*args[:HEAD_ARGS])
+    wanted = args[-1]
+    return fake_gradients(call, wanted, call.hidden.dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _logprobs, _entropy, rows, stats, storage = output
     ctx.set_materialize_grads(False)  # entropy that is only logged must not cost a row pass
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*inputs[:HEAD_TENSORS], *output[2:])
-    ctx.options = inputs[HEAD_TENSORS:_HEAD_ARGS]
+    ctx.mark_non_differentiable(rows, stats, storage)
+    ctx.save_for_backward(*inputs[:HEAD_TENSORS], rows, stats, storage)
+    ctx.options = inputs[HEAD_TENSORS:HEAD_ARGS]
 
 
-def _differentiate(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, *_: Any) -> tuple[Any, ...]:
+def _autograd_backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, *_: Any) -> tuple[Any, ...]:
     refuse_second_derivative("linear_logprobs")
-    saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-    grads = _backward(*saved[:HEAD_TENSORS], *ctx.options, *saved[HEAD_TENSORS:], grad_logprobs, grad_entropy, wanted)
-    results = [grad.to(leaf.dtype) if want else None for grad, leaf, want in zip(grads, saved, wanted, strict=False)]
-    return *results, *[None] * (len(ctx.needs_input_grad) - 3)
+    *head_tensors, rows, stats, storage = ctx.saved_tensors
+    wanted = list(ctx.needs_input_grad[:HEAD_LEAVES])
+    computed = _backward(*head_tensors, *ctx.options, rows, stats, storage, grad_logprobs, grad_entropy, wanted)
+    grads = []
+    for grad, leaf, is_wanted in zip(computed, head_tensors[:HEAD_LEAVES], wanted, strict=True):
+        grads.append(grad.to(leaf.dtype) if is_wanted else None)
+    return pad_with_none(grads, len(ctx.needs_input_grad))
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_autograd_backward, setup_context=_setup_context)

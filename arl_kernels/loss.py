@@ -1,4 +1,4 @@
-"""`policy_loss`: ratios, clipping and aggregation over packed turns."""
+"""`policy_loss`: importance ratios, clipping and aggregation over packed turns."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from torch import Tensor
 from arl_kernels import backends
 from arl_kernels.arguments import check_backend, check_tensors
 from arl_kernels.config import LossConfig, LossStats
-from arl_kernels.loss_arguments import LOSS_SCHEMA, NUM_SUMS, LossCall, loss_call, per_token
+from arl_kernels.loss_arguments import LOSS_SCHEMA, LossCall, NamedArgument, loss_call, per_token
 from arl_kernels.loss_plan import LossPlan, loss_stats
-from arl_kernels.ops import define, refuse_second_derivative
+from arl_kernels.ops import define, pad_with_none, refuse_second_derivative
+from arl_kernels.records import NUM_SUMS
 
 
 def policy_loss(
@@ -30,11 +31,11 @@ def policy_loss(
 
     Args:
         logprobs: [A], under the policy being trained.
-        old_logprobs: [A], before this batch's updates. None means `logprobs`, detached.
+        old_logprobs: [A], before this batch's updates. None means on-policy: `logprobs`, detached.
         advantages: [A].
         cu_seqlens: [S + 1] offsets that bound each turn. A turn may be empty.
         ref_logprobs: [A], needed with `config.kl_coef`.
-        rollout_logprobs: [A], from the sampler, needed with `config.tis_cap`.
+        rollout_logprobs: [A], from the rollout engine, needed with `config.tis_cap`.
         entropy: [A], needed with `config.entropy_coef`.
         num_tokens: The tokens of the whole minibatch, over all micro-batches and ranks, whose losses then add.
             By default, this call's own count.
@@ -44,7 +45,7 @@ def policy_loss(
     """
     check_backend(backend)
     check_tensors(logprobs=logprobs)
-    like = "logprobs", logprobs
+    like = NamedArgument("logprobs", logprobs)
     call = loss_call(
         like, old_logprobs, advantages, cu_seqlens, config, ref_logprobs, rollout_logprobs, num_tokens, num_sequences
     )
@@ -57,30 +58,37 @@ def policy_loss(
     "policy_loss", f"(Tensor logprobs, Tensor? entropy, str backend, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def _loss(logprobs: Tensor, entropy: Tensor | None, backend: str, *args: Any) -> tuple[Tensor, ...]:
-    kernels, plan = backends.choose(backend, logprobs.device), LossPlan(LossCall(*args))
-    if not len(logprobs):
-        return *plan.finish(logprobs.new_zeros(NUM_SUMS)), logprobs.new_zeros(0), logprobs.new_zeros(0)
-    result = kernels.segment_loss(
-        plan.tokens(logprobs, entropy), plan.bounds.to(logprobs.device), plan.terms, plan.scale
-    )
-    return *plan.finish(result.sums), result.grad_logprobs, result.grad_entropy
+    """Return the loss, its sums, and its gradients in `logprobs` and `entropy`."""
+    kernels = backends.choose(backend, logprobs.device)
+    plan = LossPlan(LossCall(*args))
+    if len(logprobs) == 0:
+        loss, sums = plan.finish(logprobs.new_zeros(NUM_SUMS))
+        return loss, sums, logprobs.new_zeros(0), logprobs.new_zeros(0)
+    tokens = plan.tokens(logprobs, entropy)
+    result = kernels.segment_loss(tokens, plan.bounds.to(logprobs.device), plan.terms, plan.scale)
+    loss, sums = plan.finish(result.sums)
+    return loss, sums, result.grad_logprobs, result.grad_entropy
 
 
 @_loss.register_fake
 def _loss_shapes(logprobs: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(logprobs.new_empty(shape) for shape in ((), (NUM_SUMS,), logprobs.shape, logprobs.shape))
+    floats = logprobs.new_empty
+    return floats(()), floats(NUM_SUMS), floats(logprobs.shape), floats(logprobs.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[2:])
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, sums, grad_logprobs, grad_entropy = output
+    ctx.mark_non_differentiable(sums, grad_logprobs, grad_entropy)
+    ctx.save_for_backward(grad_logprobs, grad_entropy)
 
 
-def _differentiate(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _autograd_backward(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     refuse_second_derivative("policy_loss")
-    wanted = ctx.needs_input_grad
-    grads = [grad * grad_loss if want else None for grad, want in zip(ctx.saved_tensors, wanted, strict=False)]
-    return *grads, *[None] * (len(wanted) - 2)
+    saved_logprobs, saved_entropy = ctx.saved_tensors
+    wants_logprobs, wants_entropy = ctx.needs_input_grad[:2]
+    grad_logprobs = saved_logprobs * grad_loss if wants_logprobs else None
+    grad_entropy = saved_entropy * grad_loss if wants_entropy else None
+    return pad_with_none([grad_logprobs, grad_entropy], len(ctx.needs_input_grad))
 
 
-_loss.register_autograd(_differentiate, setup_context=_remember)
+_loss.register_autograd(_autograd_backward, setup_context=_setup_context)

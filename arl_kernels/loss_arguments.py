@@ -9,7 +9,12 @@ from torch import Tensor
 from arl_kernels.arguments import check_tensors, filled
 from arl_kernels.config import LossConfig
 
-NUM_SUMS = 7
+
+class NamedArgument(NamedTuple):
+    """The caller's argument of shape [A] that the other per-token ones must match. Errors call it by its name."""
+
+    name: str
+    tensor: Tensor
 
 
 class LossCall(NamedTuple):
@@ -35,7 +40,7 @@ LOSS_SCHEMA = (
 
 
 def loss_call(
-    like: tuple[str, Tensor],
+    like: NamedArgument,
     old_logprobs: Tensor | None,
     advantages: Tensor,
     cu_seqlens: Tensor,
@@ -45,53 +50,80 @@ def loss_call(
     num_tokens: float | Tensor | None,
     num_sequences: float | Tensor | None,
 ) -> LossCall:
-    """`like` names the argument, of shape [A], that the per-token ones must match."""
+    """Check the arguments that `policy_loss` documents. Those that the config does not use are dropped."""
     if not isinstance(config, LossConfig):
         raise TypeError(f"config is a {type(config).__name__}, but must be a LossConfig.")
-    if like[1].dim() != 1:
-        raise ValueError(f"{like[0]} is {tuple(like[1].shape)}, but must be [tokens]. pack_actions flattens a batch.")
+    if like.tensor.dim() != 1:
+        shape = tuple(like.tensor.shape)
+        raise ValueError(f"{like.name} is {shape}, but must be [tokens]. pack_actions flattens a batch.")
     check_tensors(cu_seqlens=cu_seqlens)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] == 0 or cu_seqlens.dtype not in (torch.int32, torch.int64):
         raise ValueError(
             f"cu_seqlens is {cu_seqlens.dtype} {tuple(cu_seqlens.shape)}, but must be int32 or int64 [segments + 1]."
         )
     _check_counts(config.aggregation, num_tokens, num_sequences)
-    numbers = (
-        *(config.norm_length, 1 - config.clip_low, 1 + config.clip_high, config.dual_clip),
-        *(config.tau_pos, config.tau_neg, config.seq_mask_delta, config.tis_cap, config.kl_coef, config.entropy_coef),
-    )
+
+    if old_logprobs is not None:
+        old_logprobs = per_token(like, "old_logprobs", old_logprobs).detach()
+    advantages = per_token(like, "advantages", advantages).detach()
+    if config.kl_coef:
+        ref_logprobs = per_token(like, "ref_logprobs", ref_logprobs, "kl_coef").detach()
+    else:
+        ref_logprobs = None
+    if config.tis_cap:
+        rollout_logprobs = per_token(like, "rollout_logprobs", rollout_logprobs, "tis_cap").detach()
+    else:
+        rollout_logprobs = None
     return LossCall(
-        None if old_logprobs is None else per_token(like, "old_logprobs", old_logprobs).detach(),
-        per_token(like, "advantages", advantages).detach(),
-        per_token(like, "ref_logprobs", ref_logprobs, "kl_coef").detach() if config.kl_coef else None,
-        per_token(like, "rollout_logprobs", rollout_logprobs, "tis_cap").detach() if config.tis_cap else None,
-        cu_seqlens,
-        _count("num_tokens", num_tokens),
-        _count("num_sequences", num_sequences),
-        config.objective,
-        config.aggregation,
-        config.kl_estimator,
-        _on_host([math.inf if number is None else number for number in numbers]),
+        old_logprobs=old_logprobs,
+        advantages=advantages,
+        ref_logprobs=ref_logprobs,
+        rollout_logprobs=rollout_logprobs,
+        cu_seqlens=cu_seqlens,
+        num_tokens=_count("num_tokens", num_tokens),
+        num_sequences=_count("num_sequences", num_sequences),
+        objective=config.objective,
+        aggregation=config.aggregation,
+        kl_estimator=config.kl_estimator,
+        numbers=_on_host(_numbers_of(config)),
     )
 
 
-def per_token(like: tuple[str, Tensor], name: str, values: Tensor | None, needed_by: str = "the loss") -> Tensor:
+def _numbers_of(config: LossConfig) -> list[float]:
+    """The config's numbers, in the order of Terms. A bound that is turned off is infinite."""
+    numbers = [
+        config.norm_length,
+        1 - config.clip_low,
+        1 + config.clip_high,
+        config.dual_clip,
+        config.tau_pos,
+        config.tau_neg,
+        config.seq_mask_delta,
+        config.tis_cap,
+        config.kl_coef,
+        config.entropy_coef,
+    ]
+    return [math.inf if number is None else number for number in numbers]
+
+
+def per_token(like: NamedArgument, name: str, values: Tensor | None, needed_by: str = "the loss") -> Tensor:
+    """Check that an argument has one value for each token, and return it in float32."""
     if values is None:
         raise ValueError(f"{name} is missing, but {needed_by} needs it.")
-    check_tensors(**{like[0]: like[1], name: values})
-    if values.shape != like[1].shape:
+    check_tensors(**{like.name: like.tensor, name: values})
+    if values.shape != like.tensor.shape:
         raise ValueError(
-            f"{name} is {tuple(values.shape)}, but {like[0]} is {tuple(like[1].shape)}. Pass one value per token."
+            f"{name} is {tuple(values.shape)}, but {like.name} is {tuple(like.tensor.shape)}. Pass one value per token."
         )
     return values.float()
 
 
 def _check_counts(aggregation: str, num_tokens: object, num_sequences: object) -> None:
-    given = {"num_tokens": num_tokens is not None, "num_sequences": num_sequences is not None}
-    used, unused = "num_sequences", "num_tokens"
-    if aggregation == "token-mean":
-        used, unused = unused, used
-    if given[unused] and not given[used]:
+    """Refuse the wrong count alone. The loss would fall back on this call's own count, without a word."""
+    counts = {"num_tokens": num_tokens, "num_sequences": num_sequences}
+    used = "num_tokens" if aggregation == "token-mean" else "num_sequences"
+    unused = "num_sequences" if aggregation == "token-mean" else "num_tokens"
+    if counts[used] is None and counts[unused] is not None:
         raise ValueError(f"{unused} is given, but {aggregation} divides by {used}. Pass the whole minibatch's {used}.")
 
 
@@ -106,6 +138,7 @@ def _count(name: str, count: float | Tensor | None) -> Tensor | None:
 
 
 def _on_host(numbers: list[float]) -> Tensor:
+    """The numbers as a float64 tensor. Under torch.compile they are inputs of the graph, and not constants."""
     if torch.compiler.is_compiling():
         return torch.stack([filled((), number, torch.float64, "cpu") for number in numbers])
     return torch.tensor(numbers, dtype=torch.float64, device="cpu")

@@ -1,7 +1,6 @@
 """What a loss op works out on the host before its kernel runs, and the statistics that it reports afterwards."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,47 +9,79 @@ from arl_kernels.config import LossStats
 from arl_kernels.loss_arguments import LossCall
 from arl_kernels.records import Terms, Tokens
 
+# Places among the sums, which are in the order of LossStats.
+_LOSS_TERMS = slice(0, 3)  # policy, KL and entropy
+_APPROX_KL = -1
+
 
 class LossPlan:
-    """A call's segments and denominators, checked on the host."""
+    """A call's settings, segments and denominators, checked on the host."""
 
     def __init__(self, call: LossCall, rows: Tensor | None = None) -> None:
-        """With `rows`, which rise, only those tokens count. `bounds` and `tokens` then leave the others out."""
+        """With `rows`, which must be sorted, only those tokens count. `bounds` and `tokens` leave the others out."""
         self._call = call
         self._rows = None if rows is None else rows.to(call.advantages.device)
-        # The backends compute in float32, where a bound that is too large to hold is no bound.
-        numbers = call.numbers.masked_fill(call.numbers > torch.finfo(torch.float32).max, math.inf)
-        self.terms = Terms(call.objective, call.aggregation, call.kl_estimator, *numbers.tolist())
-        self.bounds = call.cu_seqlens.to("cpu", torch.int64).contiguous()
-        tokens = len(call.advantages)
-        if self.bounds[0] != 0 or self.bounds[-1] != tokens or (self.bounds.diff() < 0).any():
-            raise ValueError(
-                f"cu_seqlens runs from {int(self.bounds[0])} to {int(self.bounds[-1])}, but must go from 0 to the "
-                f"{tokens} tokens without falling. It holds offsets, not lengths."
-            )
+        self.terms = _terms_of(call)
+        self.bounds = _checked_bounds(call)
         if rows is not None:
             self.bounds = torch.searchsorted(rows, self.bounds)
-        self.num_tokens = _denominator("num_tokens", call.num_tokens, int(self.bounds[-1]))
-        num_sequences = _denominator("num_sequences", call.num_sequences, int((self.bounds.diff() > 0).sum()))
-        self.scale = 1 / (self.num_tokens if call.aggregation == "token-mean" else num_sequences)
+
+        own_tokens = int(self.bounds[-1])
+        own_sequences = int((self.bounds.diff() > 0).sum())
+        self.num_tokens = _denominator("num_tokens", call.num_tokens, own_tokens)
+        num_sequences = _denominator("num_sequences", call.num_sequences, own_sequences)
+        if call.aggregation == "token-mean":
+            self.scale = 1 / self.num_tokens
+        else:
+            self.scale = 1 / num_sequences
         if call.aggregation == "seq-mean-token-const":
             self.scale /= self.terms.norm_length
 
     def tokens(self, logprobs: Tensor, entropy: Tensor | None) -> Tokens:
-        """The two arguments hold only the tokens that count."""
+        """Gather the kernel's inputs. The two arguments already hold only the tokens that count."""
         call = self._call
-        given = [call.old_logprobs, call.advantages, call.ref_logprobs, call.rollout_logprobs]
-        if self._rows is not None:
-            given = [None if values is None else values[self._rows] for values in given]
-        return Tokens._make(None if values is None else values.contiguous() for values in (logprobs, *given, entropy))
+        inputs = [
+            logprobs,
+            self._counted(call.old_logprobs),
+            self._counted(call.advantages),
+            self._counted(call.ref_logprobs),
+            self._counted(call.rollout_logprobs),
+            entropy,
+        ]
+        return Tokens._make(None if values is None else values.contiguous() for values in inputs)
 
     def finish(self, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss and the statistics, from the sums over all segments."""
-        sums[-1] /= self.num_tokens
-        return sums[:3].sum(), sums
+        sums[_APPROX_KL] /= self.num_tokens
+        return sums[_LOSS_TERMS].sum(), sums
+
+    def _counted(self, values: Tensor | None) -> Tensor | None:
+        if values is None or self._rows is None:
+            return values
+        return values[self._rows]
+
+
+def _terms_of(call: LossCall) -> Terms:
+    # The backends compute in float32, where a bound that is too large to hold is no bound.
+    too_large = call.numbers > torch.finfo(torch.float32).max
+    numbers = call.numbers.masked_fill(too_large, math.inf)
+    return Terms(call.objective, call.aggregation, call.kl_estimator, *numbers.tolist())
+
+
+def _checked_bounds(call: LossCall) -> Tensor:
+    """`cu_seqlens` as int64 on the host."""
+    bounds = call.cu_seqlens.to("cpu", torch.int64).contiguous()
+    tokens = len(call.advantages)
+    if bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any():
+        raise ValueError(
+            f"cu_seqlens runs from {int(bounds[0])} to {int(bounds[-1])}, but must go from 0 to the "
+            f"{tokens} tokens without falling. It holds offsets, not lengths."
+        )
+    return bounds
 
 
 def _denominator(name: str, given: Tensor | None, own: int) -> float:
+    """The whole minibatch's count if it was given, or else this call's own. It is 1 where there is nothing to count."""
     count = own if given is None else float(given)
     if not own <= count < math.inf:
         raise ValueError(
@@ -60,15 +91,16 @@ def _denominator(name: str, given: Tensor | None, own: int) -> float:
     return count or 1
 
 
-def loss_stats(sums: Tensor, **per_token: Any) -> LossStats:
-    policy, kl, entropy, low, high, masked, approx_kl = sums.detach().unbind()
+def loss_stats(sums: Tensor, logprobs: Tensor | None = None, entropy: Tensor | None = None) -> LossStats:
+    policy_term, kl_term, entropy_term, clipped_low, clipped_high, masked, approx_kl = sums.detach().unbind()
     return LossStats(
-        policy_term=policy,
-        kl_term=kl,
-        entropy_term=entropy,
-        clipped_low=low,
-        clipped_high=high,
+        policy_term=policy_term,
+        kl_term=kl_term,
+        entropy_term=entropy_term,
+        clipped_low=clipped_low,
+        clipped_high=clipped_high,
         masked_segments=masked,
         approx_kl=approx_kl,
-        **per_token,
+        logprobs=logprobs,
+        entropy=entropy,
     )

@@ -1,4 +1,4 @@
-"""What the custom ops share. They hide compaction and chunk planning from torch.compile."""
+"""What the custom ops share. As ops, the calls hide their data-dependent shapes and loops from torch.compile."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,22 +24,29 @@ def define(name: str, schema: str) -> Callable[[Callable[..., Any]], CustomOpDef
 
 
 def refuse_second_derivative(name: str) -> None:
-    """For a backward pass, in which autograd is on only under create_graph. Our gradients are constants to it."""
+    """Call this in a backward pass. Autograd is on there only under create_graph, and would take ours for constants."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"{name} has no second derivative, so it cannot be differentiated with create_graph=True.")
 
 
 def wanted_gradients(call: HeadCall) -> list[bool]:
     """Whether autograd may ask for the gradients of hidden, weight and bias."""
-    leaves = call.hidden, call.weight, call.bias
-    return [torch.is_grad_enabled() and leaf is not None and leaf.requires_grad for leaf in leaves]
+    if not torch.is_grad_enabled():
+        return [False, False, False]
+    return [leaf is not None and leaf.requires_grad for leaf in call.leaves]
+
+
+def pad_with_none(grads: list[Tensor | None], num_inputs: int) -> tuple[Tensor | None, ...]:
+    """Autograd wants a result for every input of an op. Only the leading ones have gradients."""
+    padding = [None] * (num_inputs - len(grads))
+    return *grads, *padding
 
 
 def fake_gradients(call: HeadCall, wanted: list[bool], hidden_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The shapes that Schedule.finish returns."""
+    """Empty tensors like those that Schedule.finish returns, for tracing."""
+    wants_hidden, wants_weight, wants_bias = wanted
     floats = call.inv_temperature.new_empty
-    return (
-        floats(call.hidden.shape, dtype=hidden_dtype) if wanted[0] else floats(0),
-        floats(call.weight.shape if wanted[1] else 0),
-        floats(call.weight.shape[0] if wanted[2] else 0),
-    )
+    hidden = floats(call.hidden.shape, dtype=hidden_dtype) if wants_hidden else floats(0)
+    weight = floats(call.weight.shape) if wants_weight else floats(0)
+    bias = floats(call.weight.shape[0]) if wants_bias else floats(0)
+    return hidden, weight, bias

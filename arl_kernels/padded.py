@@ -25,15 +25,19 @@ def pack_actions(mask: Tensor, *tensors: Tensor, segments: Literal["turns", "row
     if segments == "rows":
         ends = mask.sum(1).cumsum(0)
     else:
-        ends = (~pad(mask, (0, 1))[rows, columns + 1]).nonzero()[:, 0] + 1
+        turn_goes_on = pad(mask, (0, 1))[rows, columns + 1]
+        ends = (~turn_goes_on).nonzero()[:, 0] + 1
+    cu_seqlens = pad(ends, (1, 0)).to(torch.int32)
+    batch_size = mask.shape[0]
 
     def select(tensor: Tensor) -> Tensor:
         if tensor.shape[:2] == mask.shape:
             return tensor[rows, columns]
-        if tensor.shape in (mask.shape[:1], (mask.shape[0], 1)):
+        if tensor.shape in ((batch_size,), (batch_size, 1)):
             return tensor.reshape(-1)[rows]
         raise ValueError(
             f"A tensor is {tuple(tensor.shape)}, but mask is {tuple(mask.shape)}. Pass [B, L, ...] or [B]."
         )
 
-    return pad(ends, (1, 0)).to(torch.int32), *(select(tensor) for tensor in tensors)
+    packed = [select(tensor) for tensor in tensors]
+    return cu_seqlens, *packed

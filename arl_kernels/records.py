@@ -6,6 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+NUM_SUMS = 7  # the scalars of LossStats
+
+
+def workspace_dtype_for(weight_dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the stored exponentials. float16 lacks the range that they need."""
+    return torch.float32 if weight_dtype == torch.float32 else torch.bfloat16
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Head:
@@ -18,8 +25,7 @@ class Head:
 
     @property
     def workspace_dtype(self) -> torch.dtype:
-        # float16 lacks the range that exponentials need.
-        return torch.float32 if self.weight.dtype == torch.float32 else torch.bfloat16
+        return workspace_dtype_for(self.weight.dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -58,7 +64,7 @@ class Terms(NamedTuple):
     aggregation: str
     kl_estimator: str
     norm_length: float
-    low: float
+    low: float  # the importance ratio's bounds
     high: float
     dual_clip: float
     tau_pos: float
@@ -84,6 +90,8 @@ class Tokens(NamedTuple):
 
 
 class SegmentLoss(NamedTuple):
-    sums: Tensor  # [7], in the order of LossStats; the last is not yet divided by the token count
+    """What a backend returns for a run of turns."""
+
+    sums: Tensor  # [NUM_SUMS], in the order of LossStats; the last is not yet divided by the token count
     grad_logprobs: Tensor  # [A]
     grad_entropy: Tensor  # [A]

@@ -25,11 +25,17 @@ def choose(name: str, device: torch.device) -> Backend:
         if device.type != "cpu":
             raise ValueError(f"backend is 'cpu', but the tensors are on {device}. Pass backend='auto'.")
         return cpu.CpuBackend(cpu.selected_build())
+    return _triton_backend(device)
+
+
+def _triton_backend(device: torch.device) -> Backend:
+    """Triton is imported only here, so that the other backends work without it."""
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("backend is 'triton', but Triton is not installed. Run: pip install triton")
-    from arl_kernels.backends.gpu import TritonBackend, library_gemm
+    from arl_kernels.backends.gpu import TritonBackend
+    from arl_kernels.backends.gpu.library_gemm import LibraryGemmBackend
 
-    forwards = {"triton": TritonBackend, "library": library_gemm.LibraryGemmBackend}
+    forwards = {"triton": TritonBackend, "library": LibraryGemmBackend}
     forward = os.environ.get("ARL_GPU_FORWARD") or "triton"
     if forward not in forwards:
         raise RuntimeError(f"ARL_GPU_FORWARD is {forward!r}, but must be {' or '.join(forwards)}.")
@@ -38,6 +44,7 @@ def choose(name: str, device: torch.device) -> Backend:
 
 @cache
 def _fastest(device_type: str) -> str:
+    """The backend that "auto" stands for. It is cached, so the warning comes once."""
     if device_type == "cpu":
         if cpu.LIBRARY.exists():
             return "cpu"

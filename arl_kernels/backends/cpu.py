@@ -10,23 +10,25 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from arl_kernels.backends.plain import Backend
+from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.records import Chunk, Head
+from arl_kernels.sizes import round_up
 
 LIBRARY = Path(__file__).parents[1] / "libarl_cpu.so"
 NOT_BUILT = "Its C++ library was not built. Install a C++17 compiler, then install arl-trainer again."
 BUILDS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # the library knows each by its index
 _ROW_ALIGN = 64
+_PITCH_SKEW = 32  # keeps the workspace's pitch off a power of two, where every column would fall in one cache set
 
 
 class _Problem(ctypes.Structure):
     """Mirrors Problem in csrc/head.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("hidden", "weight", "bias", "labels", "ref", "inv_temperature")),
-        *((name, ctypes.c_void_p) for name in ("workspace", "sums")),
-        *((name, ctypes.c_int64) for name in ("rows", "width", "vocab", "pitch", "workspace_pitch")),
+        *pointer_fields("hidden", "weight", "bias", "labels", "ref", "inv_temperature", "workspace", "sums"),
+        *int64_fields("rows", "width", "vocab", "pitch", "workspace_pitch"),
         ("logit_scale", ctypes.c_float),
         ("softcap", ctypes.c_float),
         ("dtype", ctypes.c_int32),
@@ -38,11 +40,13 @@ def _library() -> ctypes.CDLL:
     if not LIBRARY.exists():
         raise RuntimeError(f"The 'cpu' backend of arl_kernels cannot run. {NOT_BUILT}")
     library = ctypes.CDLL(str(LIBRARY))
-    library.arl_build.argtypes, library.arl_build.restype = [ctypes.c_char_p], ctypes.c_void_p
+    library.arl_build.argtypes = [ctypes.c_char_p]
+    library.arl_build.restype = ctypes.c_void_p
     library.arl_head_forward.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Problem), ctypes.c_int]
     library.arl_head_forward.restype = ctypes.c_bool
     for function in (library.arl_linear, library.arl_attend):
-        function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], ctypes.c_bool
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
+        function.restype = ctypes.c_bool
     library.arl_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.arl_prefer_huge_pages.restype = None
     return library
@@ -50,10 +54,12 @@ def _library() -> ctypes.CDLL:
 
 def runnable_builds() -> dict[str, int]:
     """The address of each build that this CPU can run, fastest first."""
-    return {name: address for name in BUILDS if (address := _library().arl_build(name.encode()))}
+    builds = {name: _library().arl_build(name.encode()) for name in BUILDS}
+    return {name: build for name, build in builds.items() if build is not None}
 
 
 def selected_build() -> int:
+    """The address of the build that ARL_CPU_BUILD names, or else of the fastest."""
     builds = runnable_builds()
     name = os.environ.get("ARL_CPU_BUILD") or next(iter(builds))
     if name not in builds:
@@ -62,17 +68,18 @@ def selected_build() -> int:
 
 
 def _workspace_pitch(rows: int) -> int:
-    # The extra 32 keeps the pitch off a power of two, where every column would fall in one cache set.
-    return rows + -rows % _ROW_ALIGN + 32
+    return round_up(rows, _ROW_ALIGN) + _PITCH_SKEW
 
 
 class CpuBackend(Backend):
+    """Runs the forward GEMM in C++. Its workspace is transposed, with one line for each column of the logits."""
+
     def __init__(self, build: int) -> None:
         self._build = build
 
     def __str__(self) -> str:
-        name = next((name for name, address in runnable_builds().items() if address == self._build), "custom")
-        return f"the C++ kernel ({name})"
+        names = {build: name for name, build in runnable_builds().items()}
+        return f"the C++ kernel ({names.get(self._build, 'custom')})"
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         buffer = super().empty(shape, dtype, device)
@@ -87,14 +94,29 @@ class CpuBackend(Backend):
 
     def sweep(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None) -> Tensor:
         rows, width = chunk.hidden.shape
-        padding = -rows % _ROW_ALIGN
-        per_row = [pad(values, (0, padding)) for values in (chunk.labels.int(), ref, chunk.inv_temperature)]
-        sums = ref.new_empty(3, rows + padding)
-        tensors = chunk.hidden, head.weight, head.bias, *per_row, workspace, sums
+        padded_rows = round_up(rows, _ROW_ALIGN)
+        padding = (0, padded_rows - rows)
+        labels = pad(chunk.labels.int(), padding)
+        ref = pad(ref, padding)
+        inv_temperature = pad(chunk.inv_temperature, padding)
+        sums = ref.new_empty(3, padded_rows)
         problem = _Problem(
-            *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
-            *(rows, width, len(head.weight), rows + padding, _workspace_pitch(rows)),
-            *(head.logit_scale, head.softcap or 0.0, _DTYPES.index(head.weight.dtype)),
+            hidden=address(chunk.hidden),
+            weight=address(head.weight),
+            bias=address(head.bias),
+            labels=address(labels),
+            ref=address(ref),
+            inv_temperature=address(inv_temperature),
+            workspace=address(workspace),
+            sums=address(sums),
+            rows=rows,
+            width=width,
+            vocab=len(head.weight),
+            pitch=padded_rows,
+            workspace_pitch=_workspace_pitch(rows),
+            logit_scale=head.logit_scale,
+            softcap=head.softcap or 0.0,
+            dtype=_DTYPES.index(head.weight.dtype),
         )
         if not _library().arl_head_forward(self._build, problem, torch.get_num_threads()):
             raise MemoryError("arl_kernels ran out of memory. Pass a smaller workspace_bytes.")

@@ -1,4 +1,7 @@
-"""csrc/decode.h, for the trainer's own engine: float32 on a CPU, with no gradients. It is no part of the public API."""
+"""The CPU decoding kernels of csrc/decode.h, for the trainer's builtin engine.
+
+They run in float32, give no gradients, and are no part of the public API.
+"""
 
 from __future__ import annotations
 
@@ -11,61 +14,96 @@ import torch
 from torch import Tensor
 
 from arl_kernels.backends import cpu
+from arl_kernels.backends.structs import address, int64_fields, pointer_fields
+from arl_kernels.sizes import round_up
 
 FEW_ROWS = 64  # a library's GEMM first repacks the weight, which pays only with more rows than this
-_MOST_LANES = 16
+_MOST_LANES = 16  # floats in the widest build's vector
 
 
 class _Linear(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("input", "weight", "bias", "out")),
-        *((name, ctypes.c_int64) for name in ("rows", "width", "cols")),
+        *pointer_fields("input", "weight", "bias", "out"),
+        *int64_fields("rows", "width", "cols"),
     )
 
 
 class _Attention(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("query", "keys", "values", "out", "slots", "bounds")),
-        *((name, ctypes.c_int64) for name in ("paths", "heads", "kv_heads", "dim", "value_dim", "pitch")),
+        *pointer_fields("query", "keys", "values", "out", "slots", "bounds"),
+        *int64_fields("paths", "heads", "kv_heads", "dim", "value_dim", "pitch"),
         ("scale", ctypes.c_float),
     )
 
 
-def linear(build: int, layer: torch.nn.Linear, rows: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
-    (cols, width), count = weight.shape, rows.numel() // weight.shape[1]
-    if not 0 < count <= FEW_ROWS or rows.shape[-1] != width or not rows.dtype == weight.dtype == torch.float32:
-        return torch.nn.functional.linear(rows, weight, bias)
-    rows, matrix, out = rows.contiguous(), weight.contiguous(), rows.new_empty(*rows.shape[:-1], cols)
-    pointers = rows.data_ptr(), matrix.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
-    if not cpu._library().arl_linear(
-        build, ctypes.byref(_Linear(*pointers, count, width, cols)), torch.get_num_threads()
-    ):
+def linear(build: int, layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    """Apply the layer: with the C++ kernel to the few rows of a decoding step, and with torch to anything else."""
+    weight = layer.weight
+    bias = layer.bias
+    cols, width = weight.shape
+    rows = inputs.numel() // width
+    has_few_rows = 0 < rows <= FEW_ROWS and inputs.shape[-1] == width
+    is_float32 = inputs.dtype == weight.dtype == torch.float32
+    if not (has_few_rows and is_float32):
+        return torch.nn.functional.linear(inputs, weight, bias)
+
+    inputs = inputs.contiguous()
+    matrix = weight.contiguous()
+    out = inputs.new_empty(*inputs.shape[:-1], cols)
+    problem = _Linear(
+        input=address(inputs),
+        weight=address(matrix),
+        bias=address(bias),
+        out=address(out),
+        rows=rows,
+        width=width,
+        cols=cols,
+    )
+    if not cpu._library().arl_linear(build, ctypes.byref(problem), torch.get_num_threads()):
         raise MemoryError
     return out
 
 
 class Paths:
-    """Arrays of C ints: slots in a cache of keys and values, which the kernel reads where they lie."""
+    """The sequences of a decoding step. Each is a path: its tokens' slots in a KV cache, which is read in place."""
 
     def __init__(self, paths: Sequence[array[int]]) -> None:
+        lengths = [len(path) for path in paths]
         self._slots = array("i", b"".join(paths))
-        self._bounds = array("i", accumulate(map(len, paths), initial=0))
-        self._pitch, self._build = -(-max(map(len, paths)) // _MOST_LANES) * _MOST_LANES, cpu.selected_build()
+        self._bounds = array("i", accumulate(lengths, initial=0))
+        self._pitch = round_up(max(lengths), _MOST_LANES)
+        self._build = cpu.selected_build()
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Each path's last token attends to it all. Takes [paths, heads, dim], and [slots, key heads, dim] twice."""
-        (paths, heads, dim), (_, kv_heads, value_dim) = query.shape, values.shape
+        """Attend from each path's last token to the whole path.
+
+        `query` is [paths, heads, dim], and `keys` and `values` are the cache, [slots, key-value heads, dim].
+        """
+        paths, heads, dim = query.shape
+        _, kv_heads, value_dim = values.shape
         assert paths == len(self._bounds) - 1
         assert query.dtype == keys.dtype == values.dtype == torch.float32
-        tensors = query.contiguous(), keys.contiguous(), values.contiguous(), query.new_empty(paths, heads, value_dim)
-        pointers = (
-            *(tensor.data_ptr() for tensor in tensors),
-            self._slots.buffer_info()[0],
-            self._bounds.buffer_info()[0],
+        query = query.contiguous()
+        keys = keys.contiguous()
+        values = values.contiguous()
+        out = query.new_empty(paths, heads, value_dim)
+        slots_address, _ = self._slots.buffer_info()
+        bounds_address, _ = self._bounds.buffer_info()
+        problem = _Attention(
+            query=address(query),
+            keys=address(keys),
+            values=address(values),
+            out=address(out),
+            slots=slots_address,
+            bounds=bounds_address,
+            paths=paths,
+            heads=heads,
+            kv_heads=kv_heads,
+            dim=dim,
+            value_dim=value_dim,
+            pitch=self._pitch,
+            scale=dim**-0.5 if scale is None else scale,
         )
-        sizes = paths, heads, kv_heads, dim, value_dim, self._pitch
-        problem = _Attention(*pointers, *sizes, dim**-0.5 if scale is None else scale)
         if not cpu._library().arl_attend(self._build, ctypes.byref(problem), torch.get_num_threads()):
             raise MemoryError
-        return tensors[-1]
+        return out

@@ -12,7 +12,14 @@ from arl_kernels.backends.gpu import head as head_kernels
 from arl_kernels.backends.gpu import segments
 from arl_kernels.backends.gpu.tiles import Tile, choose_tile
 from arl_kernels.backends.plain import Backend, merge_partials
-from arl_kernels.records import Chunk, Head, RowPass, SegmentLoss, Terms, Tokens
+from arl_kernels.records import NUM_SUMS, Chunk, Head, RowPass, SegmentLoss, Terms, Tokens
+from arl_kernels.sizes import round_up
+
+PITCH_MULTIPLE = 64
+ROW_PASS_COLUMNS = 1024  # for each program
+SEGMENT_BLOCK = 256  # the tokens that a program takes at a time
+# Major compute capabilities. Consumer Blackwell (12.x) has TMA, but too little shared memory for the tiles that use it.
+TMA_CARDS = (9, 10)
 
 
 class Card(NamedTuple):
@@ -21,6 +28,7 @@ class Card(NamedTuple):
 
 
 def describe(device: torch.device) -> Card:
+    """What the launchers need to know of the device. Raises if the kernels cannot run there."""
     if device.type != "cuda":
         if triton.knobs.runtime.interpret:  # TRITON_INTERPRET=1 runs the kernels on the host, for debugging
             return Card(major=8, multiprocessors=2)
@@ -32,10 +40,11 @@ def describe(device: torch.device) -> Card:
 
 
 def _pitch(columns: int) -> int:
-    return triton.cdiv(columns, 64) * 64
+    return round_up(columns, PITCH_MULTIPLE)
 
 
 def _suits_tma(matrix: Tensor) -> bool:
+    """Whether the matrix has 16-bit entries, and each of its rows starts on a multiple of 16 bytes."""
     return matrix.element_size() == 2 and matrix.data_ptr() % 16 == 0 and matrix.stride(0) % 8 == 0
 
 
@@ -54,47 +63,65 @@ class TritonBackend(Backend):
         tile, tma = self._tile(head)
         count = triton.cdiv(len(ref), tile.rows)
         blocks = torch.arange(count, dtype=torch.int32, device=self._device)
-        return self._launch(head, chunk, ref, workspace, blocks, blocks.new_full((1,), count), tile, tma)
+        num_blocks = blocks.new_full((1,), count)
+        return self._launch(head, chunk, ref, workspace, blocks, num_blocks, tile, tma)
 
     def sweep_again(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None, wanted: Tensor) -> Tensor:
         tile, tma = self._tile(head)
-        needed = torch.nn.functional.pad(wanted, (0, -len(wanted) % tile.rows)).view(-1, tile.rows).any(1)
+        padding = round_up(len(wanted), tile.rows) - len(wanted)
+        wanted_by_block = torch.nn.functional.pad(wanted, (0, padding)).view(-1, tile.rows)
+        needed = wanted_by_block.any(1)
+        # Sorting lists the needed blocks first. Unlike nonzero, it needs no host sync.
         blocks = needed.int().argsort(descending=True, stable=True).int()
-        return self._launch(head, chunk, ref, workspace, blocks, needed.sum(dtype=torch.int32), tile, tma)
+        num_blocks = needed.sum(dtype=torch.int32)
+        return self._launch(head, chunk, ref, workspace, blocks, num_blocks, tile, tma)
 
     def row_pass(self, block: Tensor, rows: RowPass, dtype: torch.dtype) -> Tensor:
         height, width = block.shape
         out = block.new_empty(height, _pitch(width), dtype=dtype)
+        grid = (height, triton.cdiv(width, ROW_PASS_COLUMNS))
         with self._current():
-            head_kernels.row_pass[height, triton.cdiv(width, 1024)](
-                block, out, *rows, block.stride(0), out.stride(0), COLUMNS=1024
-            )
+            head_kernels.row_pass[grid](block, out, *rows, block.stride(0), out.stride(0), COLUMNS=ROW_PASS_COLUMNS)
         return out[:, :width]
 
     def segment_loss(self, tokens: Tokens, bounds: Tensor, terms: Terms, scale: float) -> SegmentLoss:
         if tokens.old_logprobs is None:
             tokens = tokens._replace(old_logprobs=tokens.logprobs)
-        sums = tokens.logprobs.new_empty(len(bounds) - 1, 7)
-        grads = torch.empty_like(tokens.logprobs), torch.empty_like(tokens.logprobs)
+        num_segments = len(bounds) - 1
+        sums = tokens.logprobs.new_empty(num_segments, NUM_SUMS)
+        grad_logprobs = torch.empty_like(tokens.logprobs)
+        grad_entropy = torch.empty_like(tokens.logprobs)
         with self._current():
-            segments.segment_loss[(len(sums),)](
-                *(*tokens, bounds, sums, *grads, scale),
-                *(terms.low, terms.high, terms.dual_clip, terms.tau_pos, terms.tau_neg),
-                *(terms.seq_mask_delta, terms.tis_cap, terms.kl_coef, terms.entropy_coef),
+            segments.segment_loss[(num_segments,)](
+                *tokens,
+                bounds,
+                sums,
+                grad_logprobs,
+                grad_entropy,
+                scale,
+                terms.low,
+                terms.high,
+                terms.dual_clip,
+                terms.tau_pos,
+                terms.tau_neg,
+                terms.seq_mask_delta,
+                terms.tis_cap,
+                terms.kl_coef,
+                terms.entropy_coef,
                 OBJECTIVE=terms.objective,
                 KL_ESTIMATOR=terms.kl_estimator,
                 PER_SEGMENT_MEAN=terms.aggregation == "seq-mean-token-mean",
-                BLOCK=256,
+                BLOCK=SEGMENT_BLOCK,
             )
-        return SegmentLoss(sums.sum(0), *grads)
+        return SegmentLoss(sums.sum(0), grad_logprobs, grad_entropy)
 
     def _current(self) -> AbstractContextManager[None]:
         """Triton launches on the current device, whichever holds the tensors."""
         return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _tile(self, head: Head) -> tuple[Tile, bool]:
-        # Consumer Blackwell (12.x) has TMA, but too little shared memory for the tiles that use it.
-        tma = self._card.major in (9, 10) and _suits_tma(head.weight)
+        """The forward GEMM's tile, and whether it loads through TMA."""
+        tma = self._card.major in TMA_CARDS and _suits_tma(head.weight)
         plain = head.bias is None and head.softcap is None
         return choose_tile(self._card.major, head.weight.dtype, tma=tma, plain=plain), tma
 
@@ -109,18 +136,34 @@ class TritonBackend(Backend):
         tile: Tile,
         tma: bool,
     ) -> Tensor:
-        def operand(matrix: Tensor | None, *block_shape: int) -> Any:
-            return TensorDescriptor.from_tensor(matrix, list(block_shape)) if tma and matrix is not None else matrix
+        """Run the forward GEMM on the first `num_blocks` of these row blocks."""
 
+        def operand(matrix: Tensor | None, *block_shape: int) -> Any:
+            if matrix is None or not tma:
+                return matrix
+            return TensorDescriptor.from_tensor(matrix, list(block_shape))
+
+        num_rows = len(ref)
         vocab, width = head.weight.shape
-        partials = ref.new_empty(triton.cdiv(vocab, tile.columns), 3, len(ref))
+        partials = ref.new_empty(triton.cdiv(vocab, tile.columns), 3, num_rows)
         with self._current():
             head_kernels.head_forward[(self._card.multiprocessors,)](
                 operand(chunk.hidden, tile.rows, tile.depth),
                 operand(head.weight, tile.columns, tile.depth),
                 operand(workspace, tile.rows, tile.columns),
-                *(head.bias, chunk.labels.int(), ref, chunk.inv_temperature, partials, blocks, num_blocks),
-                *(len(ref), vocab, width, _pitch(vocab), head.logit_scale, head.softcap),
+                head.bias,
+                chunk.labels.int(),
+                ref,
+                chunk.inv_temperature,
+                partials,
+                blocks,
+                num_blocks,
+                num_rows,
+                vocab,
+                width,
+                _pitch(vocab),
+                head.logit_scale,
+                head.softcap,
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
                 DEPTH=tile.depth,

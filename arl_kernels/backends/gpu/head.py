@@ -1,9 +1,12 @@
-"""The forward GEMM, whose epilogue turns each tile of logits into exponentials and row statistics."""
+"""The forward GEMM, whose epilogue turns each tile of logits into exponentials and row statistics.
+
+The letters are those of docs/kernels.md: u is a raw logit, d is a final logit less its row's reference, and e = exp(d).
+"""
 
 import triton
 import triton.language as tl
 
-ABSENT = tl.constexpr(-1e30)  # finite, so that e * d is 0 and not NaN
+ABSENT = tl.constexpr(-1e30)  # stands for a column that is left out; finite, so that e * d is 0 and not NaN
 
 
 @triton.jit
@@ -16,6 +19,7 @@ def _load_rows(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
+    """Load the [ROWS, DEPTH] tile that starts at row `first` and column `k`, with zeros beyond the matrix."""
     rows = first + tl.arange(0, ROWS)[:, None]
     depths = k + tl.arange(0, DEPTH)[None, :]
     return tl.load(matrix + rows.to(tl.int64) * width + depths, (rows < height) & (depths < width), 0.0)
@@ -44,6 +48,7 @@ def head_forward(
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
+    """Write each tile's maximum of d and its sums of e and e * d, with the label's column left out."""
     count = tl.load(num_blocks)
     # Persistent programs, with row blocks varying fastest, so that the weight streams from memory once.
     for job in range(tl.program_id(0), count * tl.cdiv(vocab, COLUMNS), tl.num_programs(0)):
@@ -74,7 +79,8 @@ def head_forward(
             gain *= logit_scale
         d = u * gain[:, None] - tl.load(ref + rows, live, 0.0)[:, None]
         label = tl.load(labels + rows, live, -1)
-        d = tl.where((columns[None, :] < vocab) & (columns[None, :] != label[:, None]), d, ABSENT)
+        counted = (columns[None, :] < vocab) & (columns[None, :] != label[:, None])
+        d = tl.where(counted, d, ABSENT)
 
         partial = partials + tile.to(tl.int64) * 3 * num_rows + rows
         tl.store(partial, tl.max(d, 1), live)

@@ -9,19 +9,21 @@ from torch import Tensor
 
 from arl_kernels.backends.gpu import TritonBackend
 from arl_kernels.backends.plain import merge_partials
+from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.records import Chunk, Head
+from arl_kernels.sizes import ceil_div, round_up
 
 LIBRARY = Path(__file__).parents[2] / "libarl_cuda.so"
 SLICES = 16  # a float32 slice then takes an eighth of a bf16 workspace, which the budget allows for
+SLICE_MULTIPLE = 256  # of its columns
 
 
 class _Slice(ctypes.Structure):
     """Mirrors Slice in csrc/row_pass.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("products", "bias", "labels", "ref", "inv_temperature")),
-        *((name, ctypes.c_void_p) for name in ("workspace", "partial")),
-        *((name, ctypes.c_int64) for name in ("rows", "columns", "first_column", "products_pitch", "workspace_pitch")),
+        *pointer_fields("products", "bias", "labels", "ref", "inv_temperature", "workspace", "partial"),
+        *int64_fields("rows", "columns", "first_column", "products_pitch", "workspace_pitch"),
         ("logit_scale", ctypes.c_float),
         ("softcap", ctypes.c_float),
         ("workspace_is_bf16", ctypes.c_bool),
@@ -42,27 +44,43 @@ class LibraryGemmBackend(TritonBackend):
     """The overflow guard's second sweep stays with Triton, which can skip it without a host sync."""
 
     def sweep(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None) -> Tensor:
-        rows, vocab = len(ref), len(head.weight)
-        width = -(-vocab // (256 * SLICES)) * 256
-        partials, products = ref.new_empty(-(-vocab // width), 3, rows), ref.new_empty(rows, width)
+        rows = len(ref)
+        vocab = len(head.weight)
+        width = round_up(ceil_div(vocab, SLICES), SLICE_MULTIPLE)
+        partials = ref.new_empty(ceil_div(vocab, width), 3, rows)
+        products = ref.new_empty(rows, width)
         stream = torch.cuda.current_stream(ref.device).cuda_stream if ref.is_cuda else None
         for partial, first in zip(partials, range(0, vocab, width), strict=True):
             weight = head.weight[first : first + width]
             _multiply(chunk.hidden, weight.T, out=products[:, : len(weight)])
-            bias, cells = (None if whole is None else whole[..., first:] for whole in (head.bias, workspace))
-            tensors = products, bias, chunk.labels, ref, chunk.inv_temperature, cells, partial
+            bias = None if head.bias is None else head.bias[first:]
+            cells = None if workspace is None else workspace[:, first:]
             piece = _Slice(
-                *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
-                *(rows, len(weight), first, width, 0 if cells is None else cells.stride(0)),
-                *(head.logit_scale, head.softcap or 0.0, head.workspace_dtype == torch.bfloat16),
+                products=address(products),
+                bias=address(bias),
+                labels=address(chunk.labels),
+                ref=address(ref),
+                inv_temperature=address(chunk.inv_temperature),
+                workspace=address(cells),
+                partial=address(partial),
+                rows=rows,
+                columns=len(weight),
+                first_column=first,
+                products_pitch=width,
+                workspace_pitch=0 if cells is None else cells.stride(0),
+                logit_scale=head.logit_scale,
+                softcap=head.softcap or 0.0,
+                workspace_is_bf16=head.workspace_dtype == torch.bfloat16,
             )
             with self._current():
-                if failure := _library().arl_row_pass(piece, ref.device.index or 0, stream):
-                    raise RuntimeError(f"The CUDA row pass failed: {failure.decode()}. It runs on sm_90 and sm_100.")
+                failure = _library().arl_row_pass(piece, ref.device.index or 0, stream)
+            if failure:
+                raise RuntimeError(f"The CUDA row pass failed: {failure.decode()}. It runs on sm_90 and sm_100.")
         return merge_partials(partials)
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """Write the product in float32, whatever the operands' dtype."""
     if left.is_cuda and left.dtype != torch.float32:
         torch.mm(left, right, out_dtype=torch.float32, out=out)
     else:

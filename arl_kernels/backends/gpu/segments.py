@@ -1,4 +1,7 @@
-"""The segment kernel: one program per turn forms its ratio, clips, weighs, and writes the loss and its gradient."""
+"""The policy loss and its gradient as one Triton kernel, with a program for each turn.
+
+backends/objectives.py has the same steps, with the same limits, in torch operations.
+"""
 
 import triton
 import triton.language as tl
@@ -12,7 +15,7 @@ def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _objective(
-    x: tl.tensor,
+    logprob: tl.tensor,
     log_ratio: tl.tensor,
     advantage: tl.tensor,
     low: tl.tensor,
@@ -22,18 +25,18 @@ def _objective(
     tau_neg: tl.tensor,
     OBJECTIVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Return each token's term, its slope in x, and whether the lower or an upper bound held it."""
+    """Return each token's loss, its slope in the log-prob, and whether the lower or an upper bound clipped it."""
     if OBJECTIVE == "gspo":
         bounded = tl.where(log_ratio > 10.0, 10.0, log_ratio)
     else:
         bounded = _clamp(log_ratio, -20.0, 20.0)
     ratio = tl.exp(bounded)
-    ratio_slope = tl.where(bounded == log_ratio, ratio, bounded * 0.0)
-    below = tl.zeros(x.shape, tl.int1)
+    ratio_slope = tl.where(bounded == log_ratio, ratio, bounded * 0.0)  # times 0, so that a NaN stays one
+    below = tl.zeros(logprob.shape, tl.int1)
     above = below
     if OBJECTIVE == "pg":
         slope = -advantage
-        value = slope * x
+        value = slope * logprob
     elif OBJECTIVE == "sapo":
         tau = tl.where(advantage > 0, tau_pos, tau_neg)
         gate = tl.sigmoid(tau * (ratio - 1.0))
@@ -43,8 +46,8 @@ def _objective(
         below = ratio < low
         above = ratio > high
         slope = -advantage * _clamp(ratio, low, high)
-        value = slope * x
-    else:
+        value = slope * logprob
+    else:  # ppo and gspo
         ceiling = tl.where(advantage > 0, high, dual_clip)
         below = (advantage < 0) & (ratio < low)
         above = (advantage != 0) & (ratio > ceiling)
@@ -55,7 +58,7 @@ def _objective(
 
 @triton.jit
 def _kl(gap: tl.tensor, ESTIMATOR: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Return the estimate and its slope in x, where gap = ref_logprobs - x."""
+    """Return the estimate and its slope in the log-prob, where gap = ref_logprobs - logprobs."""
     if ESTIMATOR == "k1":
         value = -gap
         slope = tl.full(gap.shape, 1.0, tl.float32)
@@ -105,37 +108,46 @@ def segment_loss(
     length = tl.maximum(stop - start, 1).to(tl.float32)
     zeros = tl.zeros((BLOCK,), tl.float32)
 
-    drifts = zeros
+    # The first pass sums over the turn, for GSPO's sequence-level importance ratio and for the sequence mask.
+    log_ratio_sums = zeros
     advantage_sums = zeros
     for base in range(start, stop, BLOCK):
         at = base + tl.arange(0, BLOCK)
-        drifts += tl.load(logprobs + at, at < stop, 0.0) - tl.load(old_logprobs + at, at < stop, 0.0)
+        log_ratio_sums += tl.load(logprobs + at, at < stop, 0.0) - tl.load(old_logprobs + at, at < stop, 0.0)
         advantage_sums += tl.load(advantages + at, at < stop, 0.0)
-    drift = tl.sum(drifts, 0)
-    masked = (tl.sum(advantage_sums, 0) < 0) & (-drift / length > seq_mask_delta)
+    total_log_ratio = tl.sum(log_ratio_sums, 0)
+    masked = (tl.sum(advantage_sums, 0) < 0) & (-total_log_ratio / length > seq_mask_delta)
     weight = scale / length if PER_SEGMENT_MEAN else scale
 
-    policy_sums, kl_sums, entropy_sums, lows, highs = zeros, zeros, zeros, zeros, zeros
+    # The second pass writes each token's gradient, and sums the loss's terms.
+    policy_sums = zeros
+    kl_sums = zeros
+    entropy_sums = zeros
+    clipped_low = zeros
+    clipped_high = zeros
     for base in range(start, stop, BLOCK):
         at = base + tl.arange(0, BLOCK)
         live = at < stop
-        x = tl.load(logprobs + at, live, 0.0)
+        logprob = tl.load(logprobs + at, live, 0.0)
         old = tl.load(old_logprobs + at, live, 0.0)
-        log_ratio = zeros + drift / length if OBJECTIVE == "gspo" else x - old
+        if OBJECTIVE == "gspo":
+            log_ratio = zeros + total_log_ratio / length
+        else:
+            log_ratio = logprob - old
         advantage = tl.load(advantages + at, live, 0.0)
         value, slope, below, above = _objective(
-            x, log_ratio, advantage, low, high, dual_clip, tau_pos, tau_neg, OBJECTIVE
+            logprob, log_ratio, advantage, low, high, dual_clip, tau_pos, tau_neg, OBJECTIVE
         )
         policy_weight = zeros + tl.where(masked, 0.0, weight)
-        if rollout_logprobs is not None:
+        if rollout_logprobs is not None:  # truncated importance sampling
             mismatch = _clamp(old - tl.load(rollout_logprobs + at, live, 0.0), -20.0, 20.0)
             policy_weight *= _clamp(tl.exp(mismatch), 0.0, tis_cap)
         policy_sums += tl.where(live, policy_weight * value, 0.0)
-        lows += (below & live).to(tl.float32)
-        highs += (above & live).to(tl.float32)
+        clipped_low += (below & live).to(tl.float32)
+        clipped_high += (above & live).to(tl.float32)
         grad = policy_weight * slope
         if ref_logprobs is not None:
-            kl, kl_slope = _kl(tl.load(ref_logprobs + at, live, 0.0) - x, KL_ESTIMATOR)
+            kl, kl_slope = _kl(tl.load(ref_logprobs + at, live, 0.0) - logprob, KL_ESTIMATOR)
             kl_sums += kl
             grad += kl_coef * weight * kl_slope
         if entropy is not None:
@@ -147,7 +159,7 @@ def segment_loss(
     tl.store(out, tl.sum(policy_sums, 0))
     tl.store(out + 1, kl_coef * weight * tl.sum(kl_sums, 0))
     tl.store(out + 2, -entropy_coef * weight * tl.sum(entropy_sums, 0))
-    tl.store(out + 3, tl.sum(lows, 0))
-    tl.store(out + 4, tl.sum(highs, 0))
+    tl.store(out + 3, tl.sum(clipped_low, 0))
+    tl.store(out + 4, tl.sum(clipped_high, 0))
     tl.store(out + 5, masked.to(tl.float32))
-    tl.store(out + 6, -drift)
+    tl.store(out + 6, -total_log_ratio)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 import triton
+from torch.torch_version import TorchVersion
 
 
 class Tile(NamedTuple):
@@ -20,6 +21,8 @@ _SMALL = Tile(128, 128, 32, 8, 4)
 _NARROW = Tile(128, 128, 64, 8, 4, registers=255)
 _WIDE = Tile(128, 256, 64, 8, 3)
 
+_HOPPER = 9
+
 
 def choose_tile(major: int, dtype: torch.dtype, *, tma: bool, plain: bool) -> Tile:
     """`major` is the compute capability's, and `plain` means no bias and no cap."""
@@ -27,8 +30,12 @@ def choose_tile(major: int, dtype: torch.dtype, *, tma: bool, plain: bool) -> Ti
         return _FLOAT32
     if not tma:
         return _SMALL
-    # The wide tile spills registers in every other case.
-    release = ".".join(triton.__version__.split(".")[:2])
-    if major == 9:
-        return _WIDE if release in ("3.6", "3.7") else _NARROW
-    return _WIDE if plain and release == "3.7" else _NARROW
+    return _WIDE if _wide_tile_fits(major, plain) else _NARROW
+
+
+def _wide_tile_fits(major: int, plain: bool) -> bool:
+    """In every other case, the code that Triton generates for it spills registers."""
+    version = TorchVersion(triton.__version__)  # torch's own copy of `packaging`, so the kernels need nothing more
+    if major == _HOPPER:
+        return "3.6" <= version < "3.8"
+    return plain and "3.7" <= version < "3.8"

@@ -1,4 +1,7 @@
-"""The builtin engine's KV cache: a trie of tokens, and the attention function that reads it."""
+"""The builtin engine's KV cache: a trie of tokens, and the attention function that reads it.
+
+A slot holds one token's keys and values. A path lists the slots of a sequence's tokens, from its first on.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +21,20 @@ from arl_kernels.backends.cpu_decoding import Paths
 from arl_trainer.models.architecture import refuse_extras
 
 MAX_GATHERED = 1 << 16  # keys that one attention call copies out of the cache
-FREE_PAIRS = 1 << 14  # padding that costs less than another call would
+FREE_PAIRS = 1 << 14  # query-key pairs of padding that cost less than another call would
+_ROOT = -1  # the parent of a sequence's first token
 
 
 class Run(NamedTuple):
-    """Tokens to compute: the last `length` of a path."""
+    """Tokens to compute in a forward pass: the last `length` of a path."""
 
-    path: array[int]  # the slots from the root; an array, since each decoding step copies it whole
+    path: array[int]  # an array, since each decoding step copies it whole
     length: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class _Bucket:
-    """R runs of like size, padded to Q queries and K keys."""
+    """R runs of similar size, padded to Q queries and K keys, for one attention call."""
 
     queries: Tensor  # [R, Q] offsets into the pass's tokens
     keys: Tensor  # [R, K] slots
@@ -42,14 +46,19 @@ class PrefixCache:
     """Each distinct prefix's last token has one slot, so a shared prefix is computed and stored once."""
 
     def __init__(self, capacity: int, device: torch.device, *, native: bool) -> None:
-        self.capacity, self._device, self._native = capacity, device, native
-        self._slots: dict[tuple[int, int], int] = {}
-        self.tokens: list[int] = []
+        """With `native`, runs of one token go to the C++ decoding kernel."""
+        self.capacity = capacity
+        self.tokens: list[int] = []  # by slot
+        self._device = device
+        self._native = native
+        self._slots: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [slots, heads, dim]
-        self._written = torch.empty(0)
-        self._buckets: list[_Bucket] = []
-        self._tip_rows = torch.empty(0)  # the pass's runs of one token, if the C++ kernel takes them
-        self._tips: Paths | None = None
+
+        # The plan of the pass in progress, which every layer follows.
+        self._written = torch.empty(0)  # the slot of each of its tokens
+        self._decode_rows = torch.empty(0)  # the tokens that the C++ kernel takes
+        self._decode_paths: Paths | None = None
+        self._buckets: list[_Bucket] = []  # the other tokens
 
     def clear(self) -> None:
         self._slots.clear()
@@ -57,99 +66,161 @@ class PrefixCache:
         self._layers.clear()
 
     def match(self, tokens: Sequence[int]) -> array[int]:
-        """The slots of the longest prefix that has some."""
-        path, slot = array("i"), -1
+        """The path of the longest prefix that is in the cache."""
+        path = array("i")
+        parent = _ROOT
         for token in tokens:
-            slot = self._slots.get((slot, token), -1)
-            if slot < 0:
+            slot = self._slots.get((parent, token))
+            if slot is None:
                 break
             path.append(slot)
+            parent = slot
         return path
 
     def grow(self, path: array[int], tokens: Sequence[int]) -> None:
         """Extend a path by tokens. New slots are numbered in order, and hold nothing until a pass writes them."""
         for token in tokens:
-            path.append(self._slots.setdefault((path[-1] if path else -1, token), len(self.tokens)))
-            if path[-1] == len(self.tokens):
+            parent = path[-1] if path else _ROOT
+            next_free = len(self.tokens)
+            slot = self._slots.setdefault((parent, token), next_free)
+            if slot == next_free:
                 self.tokens.append(token)
+            path.append(slot)
 
     @contextmanager
     def computing(self, runs: Sequence[Run]) -> Iterator[tuple[Tensor, Tensor]]:
         """Route the model's attention here for one pass over the runs, and give its token ids and positions [1, T]."""
-        slots = [slot for run in runs for slot in run.path[-run.length :]]
-        positions = [depth for run in runs for depth in range(len(run.path) - run.length, len(run.path))]
+        slots: list[int] = []
+        positions: list[int] = []
+        for run in runs:
+            slots.extend(run.path[-run.length :])
+            positions.extend(range(len(run.path) - run.length, len(run.path)))
         self._written = torch.tensor(slots, device=self._device)
-        starts = np.cumsum([0, *(run.length for run in runs)])
-        lone = [number for number, run in enumerate(runs) if run.length == 1 and self._native]
-        self._tip_rows = torch.from_numpy(starts[lone])
-        self._tips = Paths([runs[number].path for number in lone]) if lone else None
-        groups = _like_sizes(runs, set(range(len(runs))) - set(lone))
-        self._buckets = [self._pad([runs[i] for i in members], starts[members]) for members in groups]
-        token = _ACTIVE.set(self)
+        self._plan_attention(runs)
+        tokens = [self.tokens[slot] for slot in slots]
+        inputs = torch.tensor([tokens, positions], device=self._device)
+
+        activation = _ACTIVE.set(self)
         try:
-            inputs = torch.tensor([[self.tokens[slot] for slot in slots], positions], device=self._device)
             yield inputs[:1], inputs[1:]
         finally:
-            _ACTIVE.reset(token)
+            _ACTIVE.reset(activation)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Store the pass's keys and values, then attend along each path. Every tensor is [T, heads, dim]."""
-        keys, values = self._layer(layer, key, value)
+        keys, values = self._storage(layer, key, value)
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
-        if self._tips and not self._buckets:
-            return self._tips.attend(query, keys, values, scale)
+        if self._decode_paths is not None and not self._buckets:
+            return self._decode_paths.attend(query, keys, values, scale)
+
         out = query.new_empty(*query.shape[:2], value.shape[2])
-        if self._tips:
-            out[self._tip_rows] = self._tips.attend(query.index_select(0, self._tip_rows), keys, values, scale)
+        if self._decode_paths is not None:
+            decode_query = query.index_select(0, self._decode_rows)
+            out[self._decode_rows] = self._decode_paths.attend(decode_query, keys, values, scale)
         for bucket in self._buckets:
-            asked, seen, content = [
-                source.index_select(0, at.flatten()).unflatten(0, at.shape).transpose(1, 2)
-                for source, at in ((query, bucket.queries), (keys, bucket.keys), (values, bucket.keys))
-            ]
-            if query.is_cuda:  # with a mask and grouped heads, CUDA would build the whole score matrix
-                seen, content = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (seen, content))
-            result = scaled_dot_product_attention(asked, seen, content, bucket.visible, scale=scale, enable_gqa=True)
-            out[bucket.queries.flatten()[bucket.real]] = result.transpose(1, 2).flatten(0, 1)[bucket.real]
+            rows = bucket.queries.flatten()[bucket.real]
+            out[rows] = _attend_bucket(bucket, query, keys, values, scale)
         return out
 
-    def _layer(self, layer: int, *like: Tensor) -> tuple[Tensor, Tensor]:
-        stored = self._layers.get(layer) or (like[0][:0], like[1][:0])
-        if len(stored[0]) < len(self.tokens):
+    def _plan_attention(self, runs: Sequence[Run]) -> None:
+        """Divide the runs between the C++ kernel and padded buckets."""
+        starts = np.cumsum([0, *(run.length for run in runs)])
+        decoded = []
+        padded = []
+        for index, run in enumerate(runs):
+            if self._native and run.length == 1:
+                decoded.append(index)
+            else:
+                padded.append(index)
+
+        self._decode_rows = torch.from_numpy(starts[decoded])
+        self._decode_paths = Paths([runs[index].path for index in decoded]) if decoded else None
+        self._buckets = []
+        for members in _group_by_size(runs, padded):
+            self._buckets.append(self._pad([runs[index] for index in members], starts[members]))
+
+    def _storage(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, with room for every slot. The new states give their shape and dtype."""
+        keys, values = self._layers.get(layer) or (key[:0], value[:0])
+        if len(keys) < len(self.tokens):
             size = min(self.capacity, 2 * len(self.tokens))
-            keys, values = (torch.cat([old, old.new_empty(size - len(old), *old.shape[1:])]) for old in stored)
-            stored = self._layers[layer] = keys, values
-        return stored
+            keys = _grown(keys, size)
+            values = _grown(values, size)
+            self._layers[layer] = keys, values
+        return keys, values
 
     def _pad(self, runs: list[Run], starts: np.ndarray) -> _Bucket:
-        counts, lengths = np.array([(run.length, len(run.path)) for run in runs]).T[:, :, None]
-        steps = np.minimum(np.arange(counts.max()), counts - 1)  # padding repeats a real query, and a real key
-        keys = np.empty((len(runs), lengths.max()), dtype=np.int64)
+        """`starts` holds each run's offset into the pass's tokens. Padding repeats a real query, and a real key."""
+        query_counts = np.array([run.length for run in runs])[:, None]
+        key_counts = np.array([len(run.path) for run in runs])[:, None]
+        columns = np.arange(query_counts.max())
+        offsets = np.minimum(columns, query_counts - 1)  # of each query within its run
+
+        keys = np.empty((len(runs), key_counts.max()), dtype=np.int64)
         for row, run in zip(keys, runs, strict=True):
-            row[: len(run.path)], row[len(run.path) :] = run.path, run.path[0]
-        real = np.flatnonzero(np.arange(counts.max()) < counts)
-        queries, slots, depths, kept = (
-            torch.from_numpy(values).to(self._device)
-            for values in (starts[:, None] + steps, keys, lengths - counts + steps, real)
+            row[: len(run.path)] = run.path
+            row[len(run.path) :] = run.path[0]
+
+        query_positions = self._on_device(key_counts - query_counts + offsets)
+        key_positions = torch.arange(keys.shape[1], device=self._device)
+        return _Bucket(
+            queries=self._on_device(starts[:, None] + offsets),
+            keys=self._on_device(keys),
+            visible=key_positions <= query_positions[:, None, :, None],
+            real=self._on_device(np.flatnonzero(columns < query_counts)),
         )
-        visible = torch.arange(keys.shape[1], device=self._device) <= depths[:, None, :, None]
-        return _Bucket(queries, slots, visible, kept)
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
 
 
-def _like_sizes(runs: Sequence[Run], numbers: set[int]) -> Iterator[list[int]]:
-    """Group these runs so that padding at most doubles a group's work."""
+def _grown(states: Tensor, size: int) -> Tensor:
+    room = states.new_empty(size - len(states), *states.shape[1:])
+    return torch.cat([states, room])
+
+
+def _group_by_size(runs: Sequence[Run], indices: list[int]) -> Iterator[list[int]]:
+    """Group the runs at these indices, so that padding at most doubles a group's work."""
+
+    def size(index: int) -> tuple[int, int]:
+        return runs[index].length, len(runs[index].path)
+
     members: list[int] = []
-    needed = longest = 0
-    for number in sorted(numbers, key=lambda i: (runs[i].length, len(runs[i].path), i)):
-        count, length = runs[number].length, len(runs[number].path)
-        gathered = (len(members) + 1) * max(longest, length)
-        if members and (gathered > MAX_GATHERED or gathered * count > 2 * (needed + count * length) + FREE_PAIRS):
+    real_pairs = 0
+    most_keys = 0
+    for index in sorted(indices, key=size):
+        queries, keys = size(index)  # in this order, no earlier run has more queries
+        gathered = (len(members) + 1) * max(most_keys, keys)
+        is_wasteful = gathered * queries > 2 * (real_pairs + queries * keys) + FREE_PAIRS
+        if members and (gathered > MAX_GATHERED or is_wasteful):
             yield members
-            members, needed, longest = [], 0, 0
-        members.append(number)
-        needed, longest = needed + count * length, max(longest, length)
+            members = []
+            real_pairs = 0
+            most_keys = 0
+        members.append(index)
+        real_pairs += queries * keys
+        most_keys = max(most_keys, keys)
     if members:
         yield members
+
+
+def _attend_bucket(bucket: _Bucket, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """Return the results of the bucket's real queries, as [queries, heads, dim]."""
+    query = _gather(query, bucket.queries)
+    keys = _gather(keys, bucket.keys)
+    values = _gather(values, bucket.keys)
+    if query.is_cuda:  # with a mask and grouped heads, CUDA would build the whole score matrix
+        group_size = query.shape[1] // keys.shape[1]
+        keys = keys.repeat_interleave(group_size, 1)
+        values = values.repeat_interleave(group_size, 1)
+    padded = scaled_dot_product_attention(query, keys, values, bucket.visible, scale=scale, enable_gqa=True)
+    return padded.transpose(1, 2).flatten(0, 1)[bucket.real]
+
+
+def _gather(states: Tensor, rows: Tensor) -> Tensor:
+    """Copy the rows [R, N] of states [T, heads, dim], as [R, heads, N, dim]."""
+    return states.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
 
 
 _ACTIVE: ContextVar[PrefixCache] = ContextVar("prefix_cache")
@@ -167,4 +238,5 @@ def cached_attention(
     """Transformers' attention interface: [1, heads, T, dim] in, and [1, T, heads, dim] out."""
     refuse_extras(options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return _ACTIVE.get().attend(module.layer_idx, query, key, value, scaling)[None], None
+    out = _ACTIVE.get().attend(module.layer_idx, query, key, value, scaling)
+    return out[None], None

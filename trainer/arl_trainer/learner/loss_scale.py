@@ -13,11 +13,12 @@ LOWEST = 1.0
 HIGHEST = 2.0**24
 BACKOFF = 4
 GROWTH_INTERVAL = 50  # updates without an overflow, after which the scale doubles
+CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _FILE = "loss_scale.json"
 
 
 class LossScale:
-    """Unlike torch's GradScaler, it repeats an update that overflows. Episodes cost too much to skip their update."""
+    """Unlike torch's GradScaler, it repeats an update that overflows. Rollouts cost too much to skip their update."""
 
     def __init__(self) -> None:
         self.reset()
@@ -55,6 +56,7 @@ class LossScale:
             ) from None
 
     def _adopt(self, scale: float) -> None:
+        """Keep the scale at which an update succeeded, and double it after enough of them in a row."""
         overflowed = scale < self.value
         self.value = scale
         self._clean_updates = 0 if overflowed else self._clean_updates + 1
@@ -65,5 +67,5 @@ class LossScale:
 
 def unscale_and_clip_factor(norm: float, max_norm: float, loss_scale: float) -> float:
     """What multiplies the scaled gradient before the optimizer steps. `norm` is the unscaled gradient's."""
-    clip = max_norm / (norm + 1e-6) if norm > max_norm else 1.0
+    clip = max_norm / (norm + CLIP_EPSILON) if norm > max_norm else 1.0
     return clip / loss_scale

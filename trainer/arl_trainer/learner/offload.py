@@ -1,4 +1,4 @@
-"""Parks tensors in host memory while the engine needs the device."""
+"""Offloads the learner's tensors to host memory while a colocated engine needs the device."""
 
 from collections.abc import Iterable, Iterator
 
@@ -16,11 +16,15 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Parked:
-    """Empties the tensors' storage and later refills it, so that every view of them stays valid."""
+    """Tensors whose device memory is freed until `restore`.
+
+    It empties their storage and later refills it, so that every view of them stays valid.
+    """
 
     def __init__(self, kept: Iterable[Tensor], scratch: Iterable[Tensor]) -> None:
+        """The values of `kept` are copied to the host. Those of `scratch` are lost."""
         self._copies: list[tuple[Tensor, Tensor]] = []  # a piece on the device, and its place on the host
-        self._unused = torch.empty(0, dtype=torch.uint8)  # of the newest block
+        self._block_space = torch.empty(0, dtype=torch.uint8)  # what is left of the newest host block
         self._storages = []
         for whole in _bytes_of(kept):
             self._copy_out(whole)
@@ -36,16 +40,21 @@ class Parked:
             piece.copy_(host)
 
     def _copy_out(self, rest: Tensor) -> None:
-        while len(rest):
-            if not len(self._unused):
-                self._unused = torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=rest.is_cuda)
-            size = min(len(rest), len(self._unused))
-            self._copies.append((rest[:size], self._unused[:size].copy_(rest[:size])))
-            rest, self._unused = rest[size:], self._unused[size:]
+        """Copy bytes into the host blocks, and start a new block whenever one is full."""
+        while len(rest) > 0:
+            if len(self._block_space) == 0:
+                self._block_space = torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=rest.is_cuda)
+            size = min(len(rest), len(self._block_space))
+            piece = rest[:size]
+            host = self._block_space[:size]
+            host.copy_(piece)
+            self._copies.append((piece, host))
+            rest = rest[size:]
+            self._block_space = self._block_space[size:]
 
 
 def _bytes_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Each distinct storage, whole."""
+    """Yield each distinct storage of these tensors once, as a flat view of all its bytes."""
     shards = {shard.untyped_storage().data_ptr(): shard for shard in map(local, tensors)}
     for shard in shards.values():
         entries = shard.untyped_storage().nbytes() // shard.element_size()

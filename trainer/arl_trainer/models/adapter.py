@@ -9,10 +9,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from arl_trainer.core.errors import UsageError
+from arl_trainer.models.weight_files import host_copy
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Adapter:
+    """What weight sync sends under LoRA, in place of the merged weights."""
+
     layers: dict[str, tuple[Tensor, Tensor]]  # by the linear layer's name: A [rank, in] and B [out, rank]
     rank: int
     alpha: int
@@ -22,13 +25,12 @@ class Adapter:
         return self.alpha / self.rank
 
     def save(self, folder: Path) -> None:
-        """In PEFT's format, which vLLM loads."""
-        tensors = {
-            f"base_model.model.{name}.lora_{letter}.weight": matrix.to("cpu", copy=True).contiguous()
-            for name, matrices in self.layers.items()
-            for letter, matrix in zip("AB", matrices, strict=True)
-        }
-        targets = sorted({name.rpartition(".")[2] for name in self.layers})
+        """Write the adapter in PEFT's format, which vLLM loads."""
+        tensors = {}
+        for name, (down, up) in self.layers.items():
+            tensors[f"base_model.model.{name}.lora_A.weight"] = host_copy(down)
+            tensors[f"base_model.model.{name}.lora_B.weight"] = host_copy(up)
+        targets = sorted({name.split(".")[-1] for name in self.layers})
         settings = {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "target_modules": targets}
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / "adapter_model.safetensors")

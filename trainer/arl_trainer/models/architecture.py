@@ -14,21 +14,26 @@ def without_weights(config: Any) -> Any:
 
 
 def sliding_window(config: Any) -> int | None:
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return getattr(config, "sliding_window", None) if slides else None
+    """The attention window, or None if no layer has one. A config may name a window that its layers do not use."""
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and "sliding_attention" not in layer_types:
+        return None
+    return getattr(config, "sliding_window", None)
 
 
 def tree_obstacle(config: Any, max_context: int) -> str | None:
     """Why the model needs one sequence at a time, as the end of a sentence that starts with its name."""
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"has {min(kinds)} layers"
+    layer_types = getattr(config, "layer_types", None) or ()
+    other_types = set(layer_types) - {"full_attention", "sliding_attention"}
+    if other_types:
+        return f"has {min(other_types)} layers"
     if getattr(config, "attn_logit_softcapping", None):
         return "caps its attention scores"
     if own_attention(config) != "sdpa" or not model_class.is_backend_compatible():  # as with sinks, or ALiBi
         return "has an attention of its own"
-    if (window := sliding_window(config)) and window < max_context:
+    window = sliding_window(config)
+    if window and window < max_context:
         return f"has a sliding window of {window} tokens, which is less than rollout.max_context"
     return None
 
@@ -41,7 +46,7 @@ def own_attention(config: Any) -> str:
 
 
 def refuse_extras(options: dict[str, Any]) -> None:
-    """For our attention functions, should a model ask for something that its config did not show."""
+    """Raise if a model passes our attention functions an option that they lack, and that its config did not show."""
     for name in ("softcap", "s_aux", "position_bias"):
         if options.get(name) is not None:
             raise NotImplementedError(f"This model's attention uses {name}, which attention over a tree cannot apply.")

@@ -17,9 +17,14 @@ from arl_trainer.core.errors import UsageError, suggest
 from arl_trainer.models.architecture import without_weights
 from arl_trainer.models.weight_files import write_weights
 
+UNLIMITED_CONTEXT = 2**31  # for a model whose config names no limit
+WEIGHT_FILES = "model*.safetensors"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Pretrained:
+    """A Hugging Face model's config, tokenizer and generation config. It holds no weights."""
+
     name: str
     config: Any
     tokenizer: Any
@@ -55,16 +60,23 @@ class Pretrained:
     @property
     def stop_ids(self) -> list[int]:
         ids = self.generation.eos_token_id
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        if ids is None:
+            return []
+        if isinstance(ids, int):
+            return [ids]
+        return list(ids)
 
     @property
     def context(self) -> int:
         """How many tokens the model can see."""
-        return int(getattr(self.config, "max_position_embeddings", None) or 2**31)
+        return int(getattr(self.config, "max_position_embeddings", None) or UNLIMITED_CONTEXT)
 
     @property
     def head_dim(self) -> int:
-        return int(getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads)
+        stated = getattr(self.config, "head_dim", None)
+        if stated:
+            return int(stated)
+        return int(self.config.hidden_size // self.config.num_attention_heads)
 
     @property
     def kv_heads(self) -> int:
@@ -78,41 +90,45 @@ class Pretrained:
         """The safetensors files, downloaded if need be."""
         folder = self.name
         if not Path(folder).is_dir():
-            folder = huggingface_hub.snapshot_download(self.name, allow_patterns=["model*.safetensors"])
-        return sorted(Path(folder).glob("model*.safetensors"))
+            folder = huggingface_hub.snapshot_download(self.name, allow_patterns=[WEIGHT_FILES])
+        return sorted(Path(folder).glob(WEIGHT_FILES))
 
     def export(self, weights: Iterable[tuple[str, Tensor]], dtype: str, folder: Path) -> None:
         """Write a model folder that Transformers and vLLM load as it is."""
         write_weights(weights, folder)
         config = copy.deepcopy(self.config)
-        config.dtype, config.architectures = dtype, [self.model_class.__name__]
+        config.dtype = dtype
+        config.architectures = [self.model_class.__name__]
         config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         self.generation.to_json_file(folder / "generation_config.json")
 
 
 def _check_folder(name: str) -> None:
+    """Explain a local path that holds no model. Transformers would take it for a name on the hub."""
     path = Path(name)
     if path.is_dir():
         if not (path / "config.json").is_file():
             hint = f"Did you mean {path / 'model'}?" if (path / "model").is_dir() else "Name a save_pretrained folder."
             raise UsageError(f"model.name is {name}, a folder with no config.json. {hint}")
-        if not any(path.glob("model*.safetensors")):
+        if not any(path.glob(WEIGHT_FILES)):
             raise UsageError(f"model.name is {name}, a folder with no model.safetensors. Save the weights there.")
         _check_weight_files(path)
     elif path.exists():
         raise UsageError(f"model.name is {name}, a file. Name the model's folder.")
-    elif name.startswith((".", "/", "~")) or len(path.parts) > 2:
+    elif name.startswith((".", "/", "~")) or len(path.parts) > 2:  # a hub name is at most owner/name
         siblings = [str(config.parent) for config in path.parent.glob("*/config.json")]
         hint = suggest(name, siblings) if siblings else "Name an existing folder, or a hub model as owner/name."
         raise UsageError(f"model.name is {name}, but there is no such folder. {hint}")
 
 
 def _check_weight_files(folder: Path) -> None:
-    files, index = set(folder.glob("model*.safetensors")), folder / "model.safetensors.index.json"
+    files = set(folder.glob(WEIGHT_FILES))
+    index = folder / "model.safetensors.index.json"
     try:
         if index.exists():
-            files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            files = {folder / name for name in weight_map.values()}
         for file in files:
             with safe_open(file, "pt"):  # reads the header, and compares it with the file's size
                 pass

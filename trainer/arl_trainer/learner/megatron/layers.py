@@ -10,10 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class Norm(torch.nn.RMSNorm):
-    """Megatron's own torch norm refuses sequence parallelism. The flag has this weight's gradient summed over TP."""
+    """An RMSNorm that works under sequence parallelism, which Megatron's own torch norm refuses."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        # With this flag, Megatron sums the weight's gradient over the tensor-parallel ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
@@ -25,15 +26,20 @@ class PackedAttention(torch.nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
         lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
-        sequences = zip(
-            *(states.transpose(0, 1)[None].split(lengths, 2) for states in (query, key, value)), strict=True
-        )
-        results = [scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in sequences]
-        return torch.cat([result[0].transpose(0, 1) for result in results])
+
+        def sequences(states: Tensor) -> tuple[Tensor, ...]:
+            """Each as [1, heads, length, dim]."""
+            return states.transpose(0, 1)[None].split(lengths, dim=2)
+
+        results = []
+        for q, k, v in zip(sequences(query), sequences(key), sequences(value), strict=True):
+            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            results.append(out[0].transpose(0, 1))
+        return torch.cat(results)
 
 
 def liger_swiglu(gate_and_up: Tensor, *_: Any, **__: Any) -> Tensor:
-    """Liger's own patch replaces a function that newer Megatron-Core passes over."""
+    """Stands in for Megatron's fused SwiGLU. Liger's own patch replaces a function that newer releases never call."""
     from liger_kernel.ops import LigerFusedGateUpSiLUMulFunction
 
     rows: Tensor = LigerFusedGateUpSiLUMulFunction.apply(gate_and_up.flatten(0, -2), False)
@@ -41,11 +47,14 @@ def liger_swiglu(gate_and_up: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 def torch_layers(transformer: Any) -> Any:
+    """The spec of this pipeline stage's layers, without Transformer Engine."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=transformer.qk_layernorm)
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    layer.submodules.input_layernorm = Norm
+    layer.submodules.pre_mlp_layernorm = Norm
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = PackedAttention
     if transformer.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = Norm
-    count = transformer.num_layers // transformer.pipeline_model_parallel_size
-    return TransformerBlockSubmodules([layer] * count, layer_norm=Norm)
+        attention.q_layernorm = Norm
+        attention.k_layernorm = Norm
+    layers_per_stage = transformer.num_layers // transformer.pipeline_model_parallel_size
+    return TransformerBlockSubmodules([layer] * layers_per_stage, layer_norm=Norm)

@@ -11,13 +11,15 @@ from megatron.core.transformer import TransformerConfig, mlp
 from torch import Tensor
 from torch.nn.functional import silu
 
+from arl_kernels.sizes import round_up
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.megatron import transformer_engine
 from arl_trainer.learner.megatron.layers import liger_swiglu, torch_layers
 from arl_trainer.models.pretrained import Pretrained
 
-VOCAB_MULTIPLE = 128
+VOCAB_MULTIPLE = 128  # of each tensor-parallel shard
+_RECOMPUTE_EACH_LAYER = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 class HeadlessGPT(GPTModel):
@@ -28,25 +30,29 @@ class HeadlessGPT(GPTModel):
 
     @property
     def output_weight(self) -> Tensor:
-        tied = self.share_embeddings_and_output_weights
-        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        if self.share_embeddings_and_output_weights:
+            return self.shared_embedding_or_output_weight()
+        return self.output_layer.weight
 
 
 def build_model(
     config: NetworkConfig, pretrained: Pretrained, device: torch.device, *, critic: bool = False
 ) -> HeadlessGPT:
-    source, transformer = pretrained.config, transformer_config(config, pretrained, device)
+    """This rank's shard of its pipeline stage, with no pretrained weights yet. A critic ends in a value head."""
+    source = pretrained.config
+    transformer = transformer_config(config, pretrained, device)
     if config.learner.liger:
         mlp.bias_swiglu_impl = liger_swiglu
     if config.learner.attention == "torch":
         layers = torch_layers(transformer)
     else:
         layers = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=transformer.qk_layernorm)
+    # Every TP size divides the key-value heads, so a checkpoint has one shape in all layouts.
+    padded_vocab_size = round_up(source.vocab_size, VOCAB_MULTIPLE * source.num_key_value_heads)
     model = HeadlessGPT(
         transformer,
         layers,
-        # Every TP size divides the key-value heads, so a checkpoint has one shape in all layouts.
-        vocab_size=source.vocab_size + -source.vocab_size % (VOCAB_MULTIPLE * source.num_key_value_heads),
+        vocab_size=padded_vocab_size,
         max_sequence_length=config.max_context,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
@@ -65,8 +71,10 @@ def build_model(
 
 
 def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: torch.device) -> Any:
-    source, dtype = pretrained.config, getattr(torch, config.model.dtype)
-    recomputation = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    """Megatron's description of the pretrained architecture, and of how this run computes it."""
+    source = pretrained.config
+    dtype = getattr(torch, config.model.dtype)
+    recomputation = _RECOMPUTE_EACH_LAYER if config.learner.recompute else {}
     return TransformerConfig(
         num_layers=source.num_hidden_layers,
         hidden_size=source.hidden_size,
@@ -95,14 +103,22 @@ def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: to
         moe_token_dispatcher_type="alltoall",  # variable lengths demand it, even of a dense model
         # Our losses carry the whole minibatch's denominators. These two make the gradient their plain sum.
         calculate_per_token_loss=True,
-        finalize_model_grads_func=lambda model, _, **options: finalize_model_grads(model, None, **options),
+        finalize_model_grads_func=_finalize_without_averaging,
         bias_activation_fusion=config.learner.liger,  # the path that Liger's SwiGLU replaces
-        **recomputation if config.learner.recompute else {},
+        **recomputation,
         **transformer_engine.settings(config.learner),
     )
 
 
+def _finalize_without_averaging(model: Any, _num_tokens: Any, **options: Any) -> None:
+    """Reduce the gradients over the ranks. Given a token count, Megatron would also divide by it."""
+    finalize_model_grads(model, None, **options)
+
+
 def load_weights(model: Any, state: dict[str, Any]) -> None:
-    """Transformer Engine would unpickle a layer's stored extra state. Our FP8 recipes keep nothing there."""
-    own = {name: value for name, value in model.state_dict().items() if name.endswith("_extra_state")}
-    model.load_state_dict(state | own)
+    """Load a checkpoint's weights, and keep the model's own extra state.
+
+    Transformer Engine would unpickle the stored one, and our FP8 recipes keep nothing there.
+    """
+    extra_state = {name: value for name, value in model.state_dict().items() if name.endswith("_extra_state")}
+    model.load_state_dict(state | extra_state)

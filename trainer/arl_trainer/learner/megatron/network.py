@@ -1,8 +1,10 @@
-"""Runs packed batches through Megatron's pipeline schedule."""
+"""Runs packed micro-batches through Megatron's pipeline schedule."""
 
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from queue import Queue
 from typing import Any, Self
@@ -15,6 +17,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.nn.functional import pad
 
+from arl_kernels.sizes import round_up
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
@@ -29,21 +32,20 @@ from arl_trainer.models.pretrained import Pretrained
 
 
 class MegatronNetwork(Network):
+    """A policy or a critic on Megatron-Core. The policy is built first, since it makes the process groups."""
+
     def __init__(self, config: NetworkConfig, pretrained: Pretrained, ranks: Ranks, *, critic: bool = False) -> None:
-        if not critic:  # which is built second, in the policy's groups
-            parallel_state.destroy_model_parallel()  # left by an earlier run in this process
-            transformer_engine.claim_variables()
-            minutes = int(ranks.timeout.total_seconds() // 60)
-            parallel_state.initialize_model_parallel(
-                config.learner.tp, config.learner.pp, distributed_timeout_minutes=minutes
-            )
-            tensor_parallel.model_parallel_cuda_manual_seed(0)
-        self.device, self._vocab_size = ranks.device, pretrained.config.vocab_size
-        self._tp = parallel_state.get_tensor_model_parallel_group()
+        if not critic:
+            _initialize_megatron(config, ranks)
+        self.device = ranks.device
         self._ranks = ranks
+        self._tp = parallel_state.get_tensor_model_parallel_group()
+        self._vocab_size = pretrained.config.vocab_size
         self._kernels = config.learner.kernels
-        self._uses_te = config.learner.attention != "torch"
-        self._pack_multiple = config.learner.tp * (1 if config.learner.fp8 == "none" else support.FP8_PACK_MULTIPLE)
+        self._uses_transformer_engine = config.learner.attention != "torch"
+        self._pack_multiple = config.learner.tp
+        if config.learner.fp8 != "none":
+            self._pack_multiple *= support.FP8_PACK_MULTIPLE
         self.reports = self._tp.rank() == 0
         self.layout = Layout(
             pack_tokens=config.learner.pack_tokens,
@@ -56,11 +58,11 @@ class MegatronNetwork(Network):
         self.dtype = self._policy.config.params_dtype
         self.embedding = self._policy.embedding if self._policy.pre_process else None
         self._reference = None
-        if not critic:  # which gets its weights from the policy or from a checkpoint
+        if not critic:  # a critic gets its weights from the policy or from a checkpoint
             self._map = WeightMap(self._policy, pretrained)
             self._map.load()  # before the optimizer copies its master weights
-        if config.needs_reference and not critic:
-            self._reference = build_model(config, pretrained, self.device).requires_grad_(False)
+            if config.needs_reference:
+                self._reference = build_model(config, pretrained, self.device).requires_grad_(False)
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)
         self._optimizer = Optimizer(config, self._wrapped)
@@ -94,18 +96,24 @@ class MegatronNetwork(Network):
         return self._map.export()
 
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:
-        reference = [] if self._reference is None else list(self._reference.parameters())
-        return [*self._optimizer.tensors(), *reference], [buffer.grad_data for buffer in self._wrapped.buffers]
+        kept = self._optimizer.tensors()
+        if self._reference is not None:
+            kept.extend(self._reference.parameters())
+        scratch = [buffer.grad_data for buffer in self._wrapped.buffers]
+        return kept, scratch
 
     def kernels(self) -> dict[str, str]:
-        return transformer_engine.kernels(self._policy) if self._uses_te else {"attention": "torch", "fp8": "off"}
+        if self._uses_transformer_engine:
+            return transformer_engine.kernels(self._policy)
+        return {"attention": "torch", "fp8": "off"}
 
     def save(self, folder: Path) -> None:
         _save_without_a_helper_process()
         dist_checkpointing.save(self._state(loading=False), str(folder))
         if self._reference is not None:
             (folder / "reference").mkdir(exist_ok=True)
-            dist_checkpointing.save(self._reference.sharded_state_dict(metadata=_metadata()), str(folder / "reference"))
+            reference = self._reference.sharded_state_dict(metadata=_metadata())
+            dist_checkpointing.save(reference, str(folder / "reference"))
 
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._state(loading=True), str(folder))
@@ -114,22 +122,25 @@ class MegatronNetwork(Network):
         self._optimizer.load_state_dict(state["optimizer"])
         if self._reference is not None:
             wanted = self._reference.sharded_state_dict(metadata=_metadata())
-            load_weights(self._reference, dist_checkpointing.load(wanted, str(folder / "reference")))
+            reference = dist_checkpointing.load(wanted, str(folder / "reference"))
+            load_weights(self._reference, reference)
 
     def _repair(self, state: dict[str, Any], folder: Path) -> None:
         """Check the optimizer's state against the policy, which is already loaded. See shifted_state.py."""
-        buckets = self._optimizer.buckets(state)
-        own = [shifted_state.repair(slots) for slots in buckets if not shifted_state.is_consistent(slots)]
-        losses = [lost for of_rank in self._ranks.gather(own) for lost in of_rank]
-        if None in losses:
+        lost_here = []
+        for slots in self._optimizer.buckets(state):
+            if not shifted_state.is_consistent(slots):
+                lost_here.append(shifted_state.repair(slots))
+        lost_entries = list(chain.from_iterable(self._ranks.gather(lost_here)))
+        if None in lost_entries:  # a bucket that no shift explains
             raise UsageError(
                 f"The optimizer's state in {folder} does not match its weights. If an earlier release saved it with "
                 "learner.pp above 1, resume once with the learner.tp and learner.pp of its config.toml, which "
                 "repairs it. Otherwise move it away to resume from before it."
             )
-        if losses and self._ranks.is_first:
+        if lost_entries and self._ranks.is_first:
             warnings.warn(
-                f"{folder} held optimizer state at the wrong offsets, which is now repaired. Up to {max(losses)} "
+                f"{folder} held optimizer state at the wrong offsets, which is now repaired. Up to {max(lost_entries)} "
                 "entries of a rank's bucket were never saved, so their moments start from 0.",
                 stacklevel=1,
             )
@@ -142,24 +153,17 @@ class MegatronNetwork(Network):
     def _schedule(
         self, module: Any, model: Any, batches: Sequence[MicroBatch], head: HeadFunction, *, forward_only: bool
     ) -> None:
-        def forward(remaining: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        """Run the micro-batches through the pipeline. `module` is `model` itself, or its wrapper for training."""
+
+        def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             batch = next(remaining).to(self.device)
-
-            def loss(hidden: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-                if self._tp.size() > 1:  # the kernel sums the hidden gradient over the group, so the gather must not
-                    hidden = tensor_parallel.gather_from_sequence_parallel_region(
-                        hidden, tensor_parallel_output_grad=False
-                    )
-                layer = OutputLayer(
-                    weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp, backend=self._kernels
-                )
-                return head(batch, hidden[:, 0], layer), hidden.new_ones((), dtype=torch.int32), {}
-
             tokens, packing = _as_sequences(batch, self._pack_multiple)
-            return module(tokens, None, None, packed_seq_params=packing), loss
+            hidden = module(tokens, None, None, packed_seq_params=packing)
+            return hidden, partial(self._loss, model, batch, head)
 
-        get_forward_backward_func()(
-            forward_step_func=forward,
+        forward_backward = get_forward_backward_func()
+        forward_backward(
+            forward_step_func=forward_step,
             data_iterator=iter(batches),
             model=[module],
             num_microbatches=len(batches),
@@ -168,11 +172,33 @@ class MegatronNetwork(Network):
             forward_only=forward_only,
         )
 
+    def _loss(
+        self, model: Any, batch: MicroBatch, head: HeadFunction, hidden: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Megatron calls this on the last stage's output. It wants the loss, a token count and metrics."""
+        if self._tp.size() > 1:  # the kernel sums the hidden gradient over the group, so the gather must not
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        layer = OutputLayer(
+            weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp, backend=self._kernels
+        )
+        loss = head(batch, hidden[:, 0], layer)
+        num_tokens = hidden.new_ones((), dtype=torch.int32)  # the loss already carries its denominator
+        return loss, num_tokens, {}
+
+
+def _initialize_megatron(config: NetworkConfig, ranks: Ranks) -> None:
+    parallel_state.destroy_model_parallel()  # left by an earlier run in this process
+    transformer_engine.claim_variables()
+    minutes = int(ranks.timeout.total_seconds() // 60)
+    parallel_state.initialize_model_parallel(config.learner.tp, config.learner.pp, distributed_timeout_minutes=minutes)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
 
 def _as_sequences(batch: MicroBatch, multiple: int) -> tuple[Tensor, Any]:
     """Return one row [1, T] and its sequences' bounds, padded for sequence parallelism and FP8."""
-    tokens = pad(batch.tokens, (0, -len(batch.tokens) % multiple))
-    bounds = batch.sequence_bounds(len(tokens))
+    padded_length = round_up(len(batch.tokens), multiple)
+    tokens = pad(batch.tokens, (0, padded_length - len(batch.tokens)))
+    bounds = batch.sequence_bounds(padded_length)
     longest = int(bounds.diff().max())
     packing = PackedSeqParams(
         "thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest
@@ -188,6 +214,7 @@ def _save_without_a_helper_process() -> None:
 
 
 def _metadata() -> dict[str, Any]:
+    """How Megatron shards a checkpoint, so that it loads in any layout."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     return {
         "distrib_optim_sharding_type": "fully_reshardable",

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
-from arl_trainer.learner.megatron.shifted_state import Slot
+from arl_trainer.learner.megatron.shifted_state import MOMENTS, Slot
 
 
 class Optimizer:
+    """Wraps Megatron's Adam with our clipping and loss scale, and with fixes to how it saves and loads."""
+
     def __init__(self, config: NetworkConfig, model: Any) -> None:
         _keep_bucket_padding(model)
         self._buffers = model.buffers
@@ -41,11 +43,15 @@ class Optimizer:
 
     def tensors(self) -> list[Tensor]:
         """The moments, and the master weights unless they are the model's own."""
-        moments = [state[name] for state in self._adam.state.values() for name in ("exp_avg", "exp_avg_sq")]
-        return moments + [master for group in self._sharded.shard_fp32_from_float16_groups for master in group]
+        tensors: list[Tensor] = []
+        for state in self._adam.state.values():
+            tensors.extend(state[name] for name in MOMENTS)
+        for masters in self._sharded.shard_fp32_from_float16_groups:
+            tensors.extend(masters)
+        return tensors
 
     def step(self, lr: float, loss_scale: float) -> float:
-        """Return the gradient's norm. Megatron's own step would go on with NaN."""
+        """Return the gradient's norm, and step only if it is finite. Megatron's own step would go on with NaN."""
         self.megatron.prepare_grads()
         norm = float(self.megatron.get_grad_norm()) / loss_scale
         if not math.isfinite(norm):
@@ -60,9 +66,11 @@ class Optimizer:
         return norm
 
     def reset(self) -> None:
+        """Forget the moments and the step count."""
         for state in self._adam.state.values():
-            for name in state.keys() & {"step", "exp_avg", "exp_avg_sq"}:
-                state[name].zero_()
+            for name in ("step", *MOMENTS):
+                if name in state:
+                    state[name].zero_()
         for group in self._adam.param_groups:
             if "step" in group:  # where the fused optimizers count
                 group["step"] = 0
@@ -70,32 +78,37 @@ class Optimizer:
     def buckets(self, state: dict[str, Any]) -> list[list[Slot]]:
         """Pair each parameter with its part of a loaded state, which lists them in the buffers' order."""
         buckets: dict[tuple[int, int], list[Slot]] = {}
-        numbers = count()
+        parameter_numbers = count()
         for buffer_number, buffer in enumerate(self._buffers):
             for weight, (start, _, bucket_number) in buffer.param_index_map.items():
                 offset = start - buffer.buckets[bucket_number].offset
-                slot = Slot(weight, offset, state["param_state"][next(numbers)])
+                parameter_state = state["param_state"][next(parameter_numbers)]
+                slot = Slot(weight, offset, parameter_state)
                 buckets.setdefault((buffer_number, bucket_number), []).append(slot)
         return list(buckets.values())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.megatron.load_state_dict(state)
         if self._is_torch:  # the loader gives all parameters one step tensor, which each would then increment
-            for slot in self._adam.state.values():
-                slot["step"] = slot["step"].clone()
+            for parameter_state in self._adam.state.values():
+                parameter_state["step"] = parameter_state["step"].clone()
 
     def _allocate_state(self) -> None:
         """An optimizer that has never stepped cannot describe a checkpoint."""
         for group in self._adam.param_groups:
             for master in group["params"]:
-                moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+                moments = {name: torch.zeros_like(master) for name in MOMENTS}
                 self._adam.state[master] = {"step": torch.zeros(())} | moments
 
     def _keep_steps_on_load(self) -> None:
         """The loader drops each parameter's step, and then asks for it."""
         read = self._sharded._get_main_param_and_optimizer_states
         write = self._sharded._set_main_param_and_optimizer_states
-        self._sharded._set_main_param_and_optimizer_states = lambda key, tensors: write(key, read(key) | tensors)
+
+        def write_over_current(parameter: Tensor, loaded: dict[str, Tensor]) -> None:
+            write(parameter, read(parameter) | loaded)
+
+        self._sharded._set_main_param_and_optimizer_states = write_over_current
 
 
 def _keep_bucket_padding(model: Any) -> None:

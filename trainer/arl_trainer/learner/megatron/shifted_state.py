@@ -15,6 +15,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 ALIGNMENT = 64  # each parameter starts on a multiple of this
 LONGEST_SHIFT = 1 << 17  # buckets are padded to lcm(128, data-parallel size)
 WINDOW = 1 << 12  # the entries that decide the shift
+LEAST_AGREEMENT = 0.9  # the share of them that must match, since some were never saved
 
 
 class Slot(NamedTuple):
@@ -26,6 +27,7 @@ class Slot(NamedTuple):
 
 
 def is_consistent(slots: Sequence[Slot]) -> bool:
+    """Whether every master weight of the bucket rounds to the model's own."""
     return all(_rounds_to(slot.state["param"].flatten(), _flat(slot.weight)).all() for slot in slots)
 
 
@@ -49,20 +51,25 @@ def repair(slots: Sequence[Slot]) -> int | None:
         for name in MOMENTS:
             slot.state[name][lost] = 0
         total_lost += int(lost.sum())
-    return total_lost if total_lost <= shift * len(slots) else None
+    if total_lost > shift * len(slots):  # more than this shift can explain
+        return None
+    return total_lost
 
 
 def _find_shift(slots: Sequence[Slot]) -> int | None:
     """Compare a stretch of the largest weight with the masters that stand before it."""
     largest = max(slots, key=lambda slot: slot.weight.numel())
     weight = _flat(largest.weight)
-    used = int(weight.nonzero()[-1]) + 1 if weight.any() else len(weight)  # the vocabulary's padding is all zeros
+    used = len(weight)
+    if weight.any():  # leave out the vocabulary's padding, which is all zeros
+        used = int(weight.nonzero()[-1]) + 1
     stretch = weight[max(0, used - WINDOW) : used]
     start = largest.offset + used - len(stretch)
     masters = _laid_out(slots, "param", 0)
     for shift in range(ALIGNMENT, min(start, LONGEST_SHIFT) + 1, ALIGNMENT):
         candidates = masters[start - shift : start - shift + len(stretch)]
-        if _rounds_to(candidates, stretch).float().mean() > 0.9:
+        agreement = _rounds_to(candidates, stretch).float().mean()
+        if agreement > LEAST_AGREEMENT:
             return shift
     return None
 

@@ -1,5 +1,7 @@
 """Which models and layouts the Megatron learner takes. Imports no Megatron, so that a refusal is quick."""
 
+from typing import Any
+
 import torch
 
 from arl_trainer.config.sections import NetworkConfig
@@ -9,26 +11,23 @@ from arl_trainer.models.pretrained import Pretrained
 FAMILIES = ("llama", "qwen2", "qwen3")
 FP8_BLOCKS = {"mxfp8": 32, "blockwise": 128}
 FP8_PACK_MULTIPLE = 128  # each sequence-parallel shard is then whole blocks, and is gathered in FP8
+LARGEST_SUGGESTED_SIZE = 16
 # Megatron fixes these, and takes only the factor.
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
 def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
-    if reason := _unsupported_feature(pretrained):
+    """Raise a UsageError if Megatron cannot run this model, in this layout, on this machine."""
+    reason = _unsupported_feature(pretrained)
+    if reason is not None:
         raise UsageError(
             f"The Megatron learner cannot run {pretrained.name}: {reason}. Pass --learner.backend transformers."
         )
-    model, learner = pretrained.config, config.learner
-    for key, size, count, what in (
-        ("pp", learner.pp, model.num_hidden_layers, "layers"),
-        ("tp", learner.tp, model.num_key_value_heads, "key-value heads"),
-        ("tp", learner.tp, model.intermediate_size, "feed-forward units"),
-    ):
-        if count % size:
-            fits = ", ".join(str(divisor) for divisor in range(1, 17) if count % divisor == 0)
-            raise UsageError(
-                f"learner.{key} is {size}, which does not divide the model's {count} {what}. These do: {fits}."
-            )
+    model = pretrained.config
+    learner = config.learner
+    _check_divides("pp", learner.pp, model.num_hidden_layers, "layers")
+    _check_divides("tp", learner.tp, model.num_key_value_heads, "key-value heads")
+    _check_divides("tp", learner.tp, model.intermediate_size, "feed-forward units")
     if learner.fp8 != "none":
         _check_fp8_shapes(config, pretrained)
     try:
@@ -43,8 +42,20 @@ def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
         transformer_engine.check_usable(learner)
 
 
+def _check_divides(key: str, size: int, count: int, what: str) -> None:
+    if count % size == 0:
+        return
+    divisors = [str(divisor) for divisor in range(1, LARGEST_SUGGESTED_SIZE + 1) if count % divisor == 0]
+    raise UsageError(
+        f"learner.{key} is {size}, which does not divide the model's {count} {what}. These do: {', '.join(divisors)}."
+    )
+
+
 def _check_fp8_shapes(config: NetworkConfig, pretrained: Pretrained) -> None:
-    model, learner = pretrained.config, config.learner
+    """Each rank's part of every linear layer must be whole FP8 blocks."""
+    model = pretrained.config
+    learner = config.learner
+    block = FP8_BLOCKS[learner.fp8]
     heads = model.num_attention_heads
     widths = {
         "hidden size": model.hidden_size,
@@ -53,9 +64,9 @@ def _check_fp8_shapes(config: NetworkConfig, pretrained: Pretrained) -> None:
         "feed-forward layer": model.intermediate_size // learner.tp,
     }
     for what, width in widths.items():
-        if width % FP8_BLOCKS[learner.fp8]:
+        if width % block != 0:
             raise UsageError(
-                f"learner.fp8 is {learner.fp8}, which scales blocks of {FP8_BLOCKS[learner.fp8]}, but the {what} is "
+                f"learner.fp8 is {learner.fp8}, which scales blocks of {block}, but the {what} is "
                 f"{width} wide on each rank. Lower learner.tp, or pass --learner.fp8 none."
             )
 
@@ -69,6 +80,12 @@ def _unsupported_feature(pretrained: Pretrained) -> str | None:
     if model.model_type != "qwen2" and (model.attention_bias or getattr(model, "mlp_bias", False)):
         return "its linear layers have biases"
     rope = model.rope_parameters
-    if rope["rope_type"] != "default" and not (rope["rope_type"] == "llama3" and _LLAMA3_ROPE.items() <= rope.items()):
+    if not _is_supported_rope(rope):
         return f"its RoPE scaling is {rope}, and not the default or Llama 3's"
     return None
+
+
+def _is_supported_rope(rope: dict[str, Any]) -> bool:
+    if rope["rope_type"] == "llama3":
+        return all(rope.get(name) == value for name, value in _LLAMA3_ROPE.items())
+    return bool(rope["rope_type"] == "default")

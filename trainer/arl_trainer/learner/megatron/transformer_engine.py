@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -32,11 +31,16 @@ def settings(learner: LearnerConfig) -> dict[str, Any]:
 
 
 def keep_fp8_out_of_logprobs(model: Any) -> None:
-    """Under recomputation, log-probs come from passes without gradients. FP8's rounding would swamp their ratios."""
+    """Turn FP8 off in passes without gradients.
+
+    Under recomputation, the log-probs come from such passes, and FP8's rounding would swamp their importance ratios.
+    """
     from transformer_engine.pytorch import autocast
 
     def run(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        with nullcontext() if torch.is_grad_enabled() else autocast(enabled=False):
+        if torch.is_grad_enabled():
+            return forward(*inputs, **options)
+        with autocast(enabled=False):
             return forward(*inputs, **options)
 
     for layer in model.decoder.layers:
@@ -44,6 +48,7 @@ def keep_fp8_out_of_logprobs(model: Any) -> None:
 
 
 def check_usable(learner: LearnerConfig) -> None:
+    """Raise a UsageError unless Transformer Engine loads, and would run the kernels that the config names."""
     try:
         from transformer_engine import pytorch
     except (ImportError, OSError, RuntimeError) as error:  # Megatron would then ignore fp8 without a word
@@ -52,7 +57,8 @@ def check_usable(learner: LearnerConfig) -> None:
         if name in os.environ and name not in _claimed:
             raise UsageError(f"{name} is set, but learner.attention chooses the kernel. Unset it.")
     if learner.fp8 != "none":
-        available, reason = getattr(pytorch, FP8_PROBES[learner.fp8])(return_reason=True)
+        probe = getattr(pytorch, FP8_PROBES[learner.fp8])
+        available, reason = probe(return_reason=True)
         if not available:
             raise UsageError(
                 f"learner.fp8 is {learner.fp8}, which this GPU cannot run: {reason} "
@@ -61,21 +67,35 @@ def check_usable(learner: LearnerConfig) -> None:
 
 
 def claim_variables() -> None:
-    """Each model that Megatron builds sets them, and it refuses the values that an earlier run in this process left."""
+    """Clear the variables that choose the attention kernel, and note that any later values are Megatron's.
+
+    Each model that Megatron builds sets them, and it refuses the values that an earlier run in this process left.
+    """
     for name in RESERVED_VARIABLES:
         os.environ.pop(name, None)
         _claimed.add(name)
 
 
 def kernels(model: torch.nn.Module) -> dict[str, str]:
-    """Read from Transformer Engine's own state after a pass, and not from the config."""
+    """What the last pass ran on. It is read from Transformer Engine's own state, and not from the config."""
+    return {"attention": _attention_in_use(), "fp8": _fp8_in_use(model)}
+
+
+def _attention_in_use() -> str:
     from transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention import _attention_backends
 
-    attention = "unfused"
     if _attention_backends["use_flash_attention"]:
-        attention = f"flash-attn {_attention_backends['flash_attention_backend']}"
-    elif _attention_backends["use_fused_attention"]:
-        attention = "cuDNN"
-    linear: list[Any] = [module for name, module in model.decoder.named_modules() if ".linear_" in name]  # type: ignore[union-attr]
-    recipes = [type(module.fp8_meta["recipe"]).__name__ for module in linear if getattr(module, "fp8", False)]
-    return {"attention": attention, "fp8": f"{recipes[0]} in {len(recipes)} linear layers" if recipes else "off"}
+        return f"flash-attn {_attention_backends['flash_attention_backend']}"
+    if _attention_backends["use_fused_attention"]:
+        return "cuDNN"
+    return "unfused"
+
+
+def _fp8_in_use(model: Any) -> str:
+    recipes = []
+    for name, module in model.decoder.named_modules():
+        if ".linear_" in name and getattr(module, "fp8", False):
+            recipes.append(type(module.fp8_meta["recipe"]).__name__)
+    if not recipes:
+        return "off"
+    return f"{recipes[0]} in {len(recipes)} linear layers"

@@ -37,90 +37,123 @@ FOLDED_NORMS = {
 
 
 class _Entry(NamedTuple):
+    """One of this rank's parameters."""
+
     parameter: Tensor
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # the Hugging Face tensors that it holds a part of
     split: Split
 
 
 class WeightMap:
+    """Loads the pretrained weights into this rank's model, and exports its weights for weight sync and for saving."""
+
     def __init__(self, model: Any, pretrained: Pretrained) -> None:
-        self._pretrained, self._shapes = pretrained, pretrained.shapes()
+        self._pretrained = pretrained
+        self._shapes = pretrained.shapes()
         self._tp = parallel_state.get_tensor_model_parallel_group()
         self._pp = parallel_state.get_pipeline_model_parallel_group()
-        self._entries = [self._entry(model, name, parameter) for name, parameter in model.named_parameters()]
-        # The last stage's copy of a tied embedding is loaded, but the first stage exports it.
-        self._exported = [entry for entry in self._entries if entry.names != (EMBEDDING,) or model.pre_process]
+        self._entries = [_entry_for(model, name, parameter) for name, parameter in model.named_parameters()]
+        self._exported = self._entries
+        if not model.pre_process:  # the last stage's copy of a tied embedding is loaded, but the first stage exports it
+            self._exported = [entry for entry in self._entries if entry.names != (EMBEDDING,)]
+        exported_names = [name for entry in self._exported for name in entry.names]
         self._stage_names: list[Any] = [None] * self._pp.size()
-        names = [name for entry in self._exported for name in entry.names]
-        dist.all_gather_object(self._stage_names, names, group=self._pp)
+        dist.all_gather_object(self._stage_names, exported_names, group=self._pp)
 
     @torch.no_grad()
     def load(self) -> None:
         with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(path, "pt")) for path in self._pretrained.weight_files()]
-            holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-            if missing := sorted(self._shapes.keys() - holders.keys()):
-                raise UsageError(f"The safetensors files of {self._pretrained.name} lack {missing[0]}.")
+            file_of: dict[str, Any] = {}
+            for path in self._pretrained.weight_files():
+                file = stack.enter_context(safe_open(path, "pt"))
+                file_of |= dict.fromkeys(file.keys(), file)
+            missing = self._shapes.keys() - file_of.keys()
+            if missing:
+                raise UsageError(f"The safetensors files of {self._pretrained.name} lack {min(missing)}.")
             for entry in self._entries:
-                entry.parameter.copy_(self._shard(entry, [holders[name].get_tensor(name) for name in entry.names]))
+                tensors = [file_of[name].get_tensor(name) for name in entry.names]
+                entry.parameter.copy_(self._shard(entry, tensors))
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        """Every rank gets every tensor, and must take them all: each is a collective."""
+        """Yield whole tensors under Hugging Face names. Every rank must take them all, since each is a collective."""
         like = self._entries[0].parameter
         for stage, names in enumerate(self._stage_names):
-            own = (tensor for entry in self._exported for tensor in self._whole(entry))
+            own_tensors = self._own_tensors()
             for name in names:
-                tensor = next(own).contiguous() if stage == self._pp.rank() else like.new_empty(self._shapes[name])
+                if stage == self._pp.rank():
+                    tensor = next(own_tensors).contiguous()
+                else:
+                    tensor = like.new_empty(self._shapes[name])
                 if self._pp.size() > 1:
                     dist.broadcast(tensor, group=self._pp, group_src=stage)
                 yield name, tensor
 
-    def _entry(self, model: Any, name: str, parameter: Tensor) -> _Entry:
-        if name == "decoder.final_layernorm.weight":
-            return _Entry(parameter, ("model.norm.weight",), "none")
-        if name in ("embedding.word_embeddings.weight", "output_layer.weight"):
-            own_head = name == "output_layer.weight" and not model.share_embeddings_and_output_weights
-            return _Entry(parameter, ("lm_head.weight" if own_head else EMBEDDING,), "vocab")
-        for folded, plain in FOLDED_NORMS.items():
-            name = name.replace(folded, plain)
-        _, _, local, *module, kind = name.split(".")
-        layer = model.decoder.layers[int(local)].layer_number - 1  # names count from 0 on each stage
-        sources, split = _LAYER[".".join(module)]
-        return _Entry(parameter, tuple(f"model.layers.{layer}.{source}.{kind}" for source in sources), split)
+    def _own_tensors(self) -> Iterator[Tensor]:
+        """This stage's whole tensors, each gathered only when it is asked for."""
+        for entry in self._exported:
+            yield from self._whole(entry)
 
     def _shard(self, entry: _Entry, tensors: list[Tensor]) -> Tensor:
-        def mine(tensor: Tensor, dim: int = 0) -> Tensor:
+        """This rank's parameter, cut from the whole Hugging Face tensors."""
+
+        def own_part(tensor: Tensor, dim: int = 0) -> Tensor:
             return tensor.chunk(self._tp.size(), dim)[self._tp.rank()]
 
         match entry.split:
             case "none":
                 return tensors[0]
             case "vocab":
-                return mine(pad(tensors[0], (0, 0, 0, len(entry.parameter) * self._tp.size() - len(tensors[0]))))
+                padding_rows = len(entry.parameter) * self._tp.size() - len(tensors[0])
+                return own_part(pad(tensors[0], (0, 0, 0, padding_rows)))
             case "qkv":  # for each key-value head: its query heads, then its key, then its value
-                groups = self._pretrained.config.num_key_value_heads
-                return mine(torch.cat([tensor.unflatten(0, (groups, -1)) for tensor in tensors], 1).flatten(0, 1))
+                kv_heads = self._pretrained.config.num_key_value_heads
+                by_head = [tensor.unflatten(0, (kv_heads, -1)) for tensor in tensors]
+                return own_part(torch.cat(by_head, dim=1).flatten(0, 1))
             case "gated":  # this rank's gate rows, then its up rows
-                return torch.cat([mine(tensor) for tensor in tensors])
+                gate, up = tensors
+                return torch.cat([own_part(gate), own_part(up)])
             case "columns":
-                return mine(tensors[0], 1)
+                return own_part(tensors[0], dim=1)
 
     def _whole(self, entry: _Entry) -> list[Tensor]:
-        shards = [entry.parameter.detach()]
+        """The inverse of `_shard`: the whole Hugging Face tensors, from every tensor-parallel rank's parameter."""
+        own = entry.parameter.detach()
+        shards = [own]
         if entry.split != "none" and self._tp.size() > 1:
-            shards = [torch.empty_like(shards[0]) for _ in range(self._tp.size())]
-            dist.all_gather(shards, entry.parameter.detach(), group=self._tp)
-        rows = [self._shapes[name][0] for name in entry.names]
+            shards = [torch.empty_like(own) for _ in range(self._tp.size())]
+            dist.all_gather(shards, own, group=self._tp)
+        row_counts = [self._shapes[name][0] for name in entry.names]
         match entry.split:
             case "none":
                 return shards
             case "vocab":
-                return [torch.cat(shards)[: rows[0]]]
+                (vocab_size,) = row_counts
+                return [torch.cat(shards)[:vocab_size]]
             case "qkv":
-                groups = self._pretrained.config.num_key_value_heads
-                parts = torch.cat(shards).unflatten(0, (groups, -1)).split([count // groups for count in rows], 1)
-                return [part.flatten(0, 1) for part in parts]
+                kv_heads = self._pretrained.config.num_key_value_heads
+                by_head = torch.cat(shards).unflatten(0, (kv_heads, -1))
+                rows_per_head = [count // kv_heads for count in row_counts]
+                return [part.flatten(0, 1) for part in by_head.split(rows_per_head, dim=1)]
             case "gated":
-                return [torch.cat(halves) for halves in zip(*(shard.chunk(2) for shard in shards), strict=True)]
+                gates, ups = zip(*(shard.chunk(2) for shard in shards), strict=True)
+                return [torch.cat(gates), torch.cat(ups)]
             case "columns":
-                return [torch.cat(shards, 1)]
+                return [torch.cat(shards, dim=1)]
+
+
+def _entry_for(model: Any, name: str, parameter: Tensor) -> _Entry:
+    if name == "decoder.final_layernorm.weight":
+        return _Entry(parameter, ("model.norm.weight",), "none")
+    if name == "embedding.word_embeddings.weight":
+        return _Entry(parameter, (EMBEDDING,), "vocab")
+    if name == "output_layer.weight":
+        source = EMBEDDING if model.share_embeddings_and_output_weights else "lm_head.weight"
+        return _Entry(parameter, (source,), "vocab")
+
+    for folded, plain in FOLDED_NORMS.items():
+        name = name.replace(folded, plain)
+    _, _, index_in_stage, *module_path, kind = name.split(".")  # as in decoder.layers.0.mlp.linear_fc1.weight
+    layer = model.decoder.layers[int(index_in_stage)].layer_number - 1
+    sources, split = _LAYER[".".join(module_path)]
+    names = tuple(f"model.layers.{layer}.{source}.{kind}" for source in sources)
+    return _Entry(parameter, names, split)

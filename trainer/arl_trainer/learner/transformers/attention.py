@@ -19,17 +19,19 @@ TREE = "arl_tree"
 
 def flash_attention() -> str:
     """Transformers' name for the newest flash-attn that is installed, and that runs on this card."""
-    return f"flash_attention_{flash_version(torch.cuda.get_device_capability()[0])}"
+    major, _ = torch.cuda.get_device_capability()
+    return f"flash_attention_{flash_version(major)}"
 
 
 def as_tree(batch: MicroBatch, dtype: torch.dtype) -> dict[str, Any]:
-    """The plan is made once, and every layer follows it."""
+    """The model's keywords for attention over a prefix tree. The plan is made once, and every layer follows it."""
     if batch.ends.is_cuda:
         return {"over_tree": partial(block_attention, mask=block_mask_of(batch.ends))}
     return {"over_tree": partial(tiled_attention, tiles=tiles_of(batch.ends, dtype))}
 
 
 def as_sequences(batch: MicroBatch) -> dict[str, Any]:
+    """The model's keywords for flash-attn, which takes a pack of separate sequences."""
     bounds = batch.sequence_bounds(len(batch.tokens))
     longest = int(bounds.diff().max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
@@ -48,7 +50,8 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface: [1, heads, T, dim] in, and [1, T, heads, dim] out."""
     refuse_extras(options)
-    return over_tree(query, key, value, scale=scaling).transpose(1, 2).contiguous(), None
+    out = over_tree(query, key, value, scale=scaling)
+    return out.transpose(1, 2).contiguous(), None
 
 
 transformers.AttentionInterface.register(TREE, _tree_attention)

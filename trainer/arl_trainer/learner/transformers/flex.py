@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from arl_kernels.sizes import round_up
+
 BLOCK = 128
 WIDEST_HEAD_BYTES = 256  # with torch's own tiles, in 99 KiB of shared memory
 A100_SHARED_BYTES = 163 << 10
@@ -14,31 +16,41 @@ COMPILATIONS = 64  # a model takes five of torch's default eight, and a notebook
 
 
 def block_mask_of(ends: Tensor) -> BlockMask:
-    """Over whole blocks. A token of the padding sees only itself."""
-    size = -(-len(ends) // BLOCK) * BLOCK
-    ends = torch.cat([ends, torch.arange(len(ends), size, device=ends.device) + 1]).int()
-    nearest, farthest = ends.view(-1, BLOCK).aminmax(dim=1)
-    starts = torch.arange(0, size, BLOCK, device=ends.device)
-    rows = starts[:, None]
-    whole = (starts < rows) & (rows + BLOCK <= nearest)
-    some = (starts <= rows) & (rows < farthest) & ~whole
+    """The mask in which token i sees j when j <= i < ends[j], padded to whole blocks. Padding sees only itself."""
+    size = round_up(len(ends), BLOCK)
+    padding_ends = torch.arange(len(ends), size, device=ends.device) + 1
+    ends = torch.cat([ends, padding_ends]).int()
+
+    # The tables have a row for each block of queries, and a column for each block of keys.
+    earliest_end, latest_end = ends.view(-1, BLOCK).aminmax(dim=1)
+    key_starts = torch.arange(0, size, BLOCK, device=ends.device)
+    query_starts = key_starts[:, None]
+    fully_visible = (key_starts < query_starts) & (query_starts + BLOCK <= earliest_end)
+    any_visible = (key_starts <= query_starts) & (query_starts < latest_end)
+    partly_visible = any_visible & ~fully_visible
 
     def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key])
 
-    return BlockMask.from_kv_blocks(*_listed(some), *_listed(whole), BLOCK_SIZE=BLOCK, mask_mod=visible)
+    return BlockMask.from_kv_blocks(
+        *_block_lists(partly_visible), *_block_lists(fully_visible), BLOCK_SIZE=BLOCK, mask_mod=visible
+    )
 
 
 def block_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
-    """Every tensor is [1, heads, T, dim]."""
+    """Attend under a mask from `block_mask_of`. Every tensor is [1, heads, T, dim]."""
     length = query.shape[2]
-    padded = (torch.nn.functional.pad(states, (0, 0, 0, -length % BLOCK)) for states in (query, key, value))
-    query, key, value = (states.contiguous() for states in padded)
-    return attend(query, key, value, mask, scale)[:, :, :length]
+    padding = round_up(length, BLOCK) - length
+
+    def padded(states: Tensor) -> Tensor:
+        return torch.nn.functional.pad(states, (0, 0, 0, padding)).contiguous()
+
+    out = attend(padded(query), padded(key), padded(value), mask, scale)
+    return out[:, :, :length]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
-    """The same on whole blocks."""
+    """Run the compiled FlexAttention on tensors that are already whole blocks."""
     options = _kernel_options(query)
     out: Tensor = _compiled()(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
     return out
@@ -60,10 +72,13 @@ def _kernel_options(query: Tensor) -> dict[str, int]:
 @cache
 def _compiled() -> Any:
     """With fullgraph, a failure is an error. Without it, FlexAttention would go on with a whole score matrix."""
-    return torch._dynamo.config.patch(recompile_limit=COMPILATIONS)(torch.compile(flex_attention, fullgraph=True))
+    compiled = torch.compile(flex_attention, fullgraph=True)
+    with_higher_limit = torch._dynamo.config.patch(recompile_limit=COMPILATIONS)
+    return with_higher_limit(compiled)
 
 
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """How many blocks each row has, and their numbers first."""
-    order = blocks.int().argsort(dim=1, descending=True, stable=True)
-    return blocks.sum(1).int()[None, None], order.int()[None, None]
+def _block_lists(table: Tensor) -> tuple[Tensor, Tensor]:
+    """A table of booleans as BlockMask takes it: each row's count of true blocks, and its indices with those first."""
+    indices = table.int().argsort(dim=1, descending=True, stable=True).int()
+    counts = table.sum(1).int()
+    return counts[None, None], indices[None, None]

@@ -12,23 +12,29 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # these have the same norm an
 
 
 def make_lean(model: Any) -> None:
-    """It takes effect in float32 on a CPU."""
+    """Replace the forward of the model's norms and MLPs. The new ones run only in float32 on a CPU."""
     if model.config.model_type not in FAMILIES:
         return
     for module in model.modules():
         kind = type(module).__name__
         if kind.endswith("RMSNorm"):
-            module.forward = partial(_choose, partial(_norm, module), module.forward)
+            _replace_forward(module, _norm)
         elif kind.endswith("MLP") and model.config.hidden_act == "silu" and _is_plain(module.down_proj):
-            module.forward = partial(_choose, partial(_mlp, module), module.forward)
+            _replace_forward(module, _mlp)
+
+
+def _replace_forward(module: Any, lean: Callable[[Any, Tensor], Tensor]) -> None:
+    module.forward = partial(_lean_or_usual, partial(lean, module), module.forward)
 
 
 def _is_plain(layer: torch.nn.Module) -> bool:
     return type(layer) is torch.nn.Linear and layer.bias is None
 
 
-def _choose(lean: Callable[[Tensor], Tensor], usual: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-    return (lean if states.is_cpu and states.dtype == torch.float32 else usual)(states)
+def _lean_or_usual(lean: Callable[[Tensor], Tensor], usual: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    if states.is_cpu and states.dtype == torch.float32:
+        return lean(states)
+    return usual(states)
 
 
 def _norm(module: Any, states: Tensor) -> Any:
@@ -40,6 +46,8 @@ def _mlp(module: Any, states: Tensor) -> Any:
 
 
 class _Norm(torch.autograd.Function):
+    """RMSNorm that keeps its input and one scale for each token, and recomputes the normalised states."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
@@ -51,12 +59,18 @@ class _Norm(torch.autograd.Function):
         states, weight, scale = ctx.saved_tensors
         normed = states * scale
         products = grad * normed
-        along = (products @ weight)[..., None]
-        to_states = (grad * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(scale)
-        return to_states, products.flatten(0, -2).sum(0), None
+        # Normalising removes the part of the gradient that lies along the states themselves.
+        along_states = (products @ weight)[..., None]
+        grad_states = grad * weight
+        grad_states.addcmul_(normed, along_states, value=-1 / len(weight))
+        grad_states.mul_(scale)
+        grad_weight = products.flatten(0, -2).sum(0)
+        return grad_states, grad_weight, None
 
 
 class _GatedProjection(torch.autograd.Function):
+    """SwiGLU and the down projection. It keeps `gate` and `up`, and recomputes their product."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
@@ -65,9 +79,12 @@ class _GatedProjection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         gate, up, weight = ctx.saved_tensors
-        opened = silu(gate)
-        inner = opened * up
-        to_weight = grad.flatten(0, -2).T @ inner.flatten(0, -2)
-        to_inner = torch.matmul(grad, weight, out=inner)
-        to_up = opened.mul_(to_inner)
-        return torch.ops.aten.silu_backward(to_inner.mul_(up), gate), to_up, to_weight
+        activation = silu(gate)
+        inner = activation * up
+        grad_weight = grad.flatten(0, -2).T @ inner.flatten(0, -2)
+        # Each step reuses the memory of a tensor that is no longer needed.
+        grad_inner = torch.matmul(grad, weight, out=inner)
+        grad_up = activation.mul_(grad_inner)
+        grad_activation = grad_inner.mul_(up)
+        grad_gate = torch.ops.aten.silu_backward(grad_activation, gate)
+        return grad_gate, grad_up, grad_weight

@@ -11,6 +11,7 @@ from arl_trainer.models.adapter import Adapter
 
 
 def add_adapters(model: Any, config: NetworkConfig) -> None:
+    """Freeze the model, and add a trainable adapter to each linear layer but the head."""
     from peft import LoraConfig, inject_adapter_in_model
 
     settings = LoraConfig(r=config.learner.lora_rank, lora_alpha=config.learner.lora_alpha, target_modules="all-linear")
@@ -27,18 +28,21 @@ def base_weights(model: Any, whole: Callable[[str], Tensor]) -> Iterator[tuple[s
 
 
 def merged_weights(model: Any, whole: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A weight that has an adapter comes out in float32, where the sum loses nothing."""
+    """The weights with their adapters added in. An adapted one comes out in float32, where the sum loses nothing."""
     adapted = {f"{name}.weight": name for name in _adapted_layers(model)}
     for name, tensor in base_weights(model, whole):
         if name in adapted:
             layer = model.get_submodule(adapted[name])
             down, up = _matrices(adapted[name], whole)
             change = layer.scaling["default"] * up.float() @ down.float()
-            tensor = tensor.float() + (change.T if layer.fan_in_fan_out else change)
+            if layer.fan_in_fan_out:  # its weight is stored transposed
+                change = change.T
+            tensor = tensor.float() + change
         yield name, tensor
 
 
 def adapter_of(model: Any, whole: Callable[[str], Tensor], settings: LearnerConfig) -> Adapter:
+    """The adapters alone, for an engine that applies them itself."""
     layers = {name: _matrices(name, whole) for name in _adapted_layers(model)}
     return Adapter(layers=layers, rank=settings.lora_rank, alpha=settings.lora_alpha)
 

@@ -1,4 +1,4 @@
-"""Loads a Transformers model for training, and runs a pack through it up to the hidden states."""
+"""Loads a Transformers model for training, and runs a micro-batch through it up to the hidden states."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,44 +23,47 @@ from arl_trainer.models.architecture import own_attention, tree_obstacle
 
 
 class PackedModel(torch.nn.Module):
-    """The head runs inside `forward`, since FSDP2 keeps the output weight whole only there."""
+    """A causal language model that takes packed micro-batches.
+
+    The head runs inside `forward`, since FSDP2 keeps the output weight whole only there.
+    """
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
+        settings = config.learner
+        self._settings = settings
+        self._recomputes = False  # decided for each pass
+        self.dtype = getattr(torch, config.model.dtype)
+        self.pack_tokens = settings.pack_tokens
+        self.note: str | None = None
+
         architecture = AutoConfig.from_pretrained(config.model.name)
         obstacle = tree_obstacle(architecture, config.max_context)
-        self.note = obstacle and (
-            f"{config.model.name} {obstacle}, so it runs one sequence at a time, and a group shares no prefix."
-        )
-        self.takes_trees = config.learner.attention == "torch" and not obstacle
-        # Under FSDP2 each run of the layers is a collective, so there a pack must be one run.
-        self.pack_tokens = 1 if obstacle and config.learner.fsdp else config.learner.pack_tokens
-        self._settings, self._recomputes = config.learner, False
-        self.dtype = getattr(torch, config.model.dtype)
+        self._one_sequence_at_a_time = obstacle is not None
+        self.takes_trees = settings.attention == "torch" and obstacle is None
+        if obstacle is not None:
+            self.note = (
+                f"{config.model.name} {obstacle}, so it runs one sequence at a time, and a group shares no prefix."
+            )
+            if settings.fsdp:  # each run of the layers is a collective, so a micro-batch must be one sequence
+                self.pack_tokens = 1
+
         self.attention: str = TREE if self.takes_trees else own_attention(architecture)
-        self.lm, report = AutoModelForCausalLM.from_pretrained(
-            config.model.name,
-            dtype=self.dtype if self.dtype == torch.float32 else "auto",  # as stored, the weights stay memory-mapped
-            attn_implementation=self.attention,
-            output_loading_info=True,
-            use_kernels=False,  # or it may swap in kernels from the hub, chosen for inference
-        )
-        if report["missing_keys"]:  # Transformers fills them at random, and differently on each rank
-            raise UsageError(f"The weights of {config.model.name} lack {min(report['missing_keys'])}.")
-        if config.learner.attention != "torch":
+        self.lm = _load(config.model.name, self.dtype, self.attention)
+        if settings.attention != "torch":
             self.attention = flash_attention()
             self.lm.set_attn_implementation(self.attention)
-        if config.learner.liger:
+        if settings.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
             _apply_liger_kernel_to_instance(self.lm, fused_linear_cross_entropy=False)
-        if config.learner.lora_rank:
+        if settings.lora_rank:
             lora.add_adapters(self.lm, config)
-        if not config.learner.liger:
-            make_lean(self.lm)
-        for layer in self.layers():  # Transformers' own switch for recomputation acts only in training mode
+        if not settings.liger:
+            make_lean(self.lm)  # after LoRA, since it leaves an adapted MLP alone
+        for layer in self.layers():  # Transformers' own gradient checkpointing acts only in training mode
             layer.forward = partial(self._run_layer, layer.forward)
-        self.eval()  # dropout would enter the ratio
+        self.eval()  # dropout would enter the importance ratio
 
     def layers(self) -> list[torch.nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -68,9 +71,9 @@ class PackedModel(torch.nn.Module):
     def forward(self, batch: MicroBatch, head: HeadFunction) -> Tensor:
         # One chat cannot be split, so beyond the budget it keeps only each layer's input.
         self._recomputes = self._settings.recompute or len(batch.tokens) > self._settings.pack_tokens
-        if self.note:
-            sequences = batch.tokens.split(batch.sequence_bounds(len(batch.tokens)).diff().tolist())
-            hidden = torch.cat([self._hidden(tokens) for tokens in sequences])
+        if self._one_sequence_at_a_time:
+            lengths = batch.sequence_bounds(len(batch.tokens)).diff().tolist()
+            hidden = torch.cat([self._hidden(tokens) for tokens in batch.tokens.split(lengths)])
         else:
             visibility = as_tree(batch, self.dtype) if self.takes_trees else as_sequences(batch)
             hidden = self._hidden(batch.tokens, position_ids=batch.positions[None], **visibility)
@@ -87,3 +90,16 @@ class PackedModel(torch.nn.Module):
         if self._recomputes:
             return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
         return forward(*inputs, **options)
+
+
+def _load(name: str, dtype: torch.dtype, attention: str) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name,
+        dtype=dtype if dtype == torch.float32 else "auto",  # as stored, the weights stay memory-mapped
+        attn_implementation=attention,
+        output_loading_info=True,
+        use_kernels=False,  # or it may swap in kernels from the hub, chosen for inference
+    )
+    if report["missing_keys"]:  # Transformers fills them at random, and differently on each rank
+        raise UsageError(f"The weights of {name} lack {min(report['missing_keys'])}.")
+    return model

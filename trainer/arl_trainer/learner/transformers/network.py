@@ -1,4 +1,4 @@
-"""Trains a Transformers model with AdamW, on every rank's share of the packs."""
+"""Trains a Transformers model with AdamW, on every rank's share of the micro-batches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,15 +18,18 @@ from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import Layout, MicroBatch
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.model import PackedModel
-from arl_trainer.learner.transformers.parameters import Replicated, Sharded
+from arl_trainer.learner.transformers.parameters import Parameters, Replicated, Sharded
 from arl_trainer.models.adapter import Adapter
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TransformersNetwork(Network):
+    """A policy or a critic on a Transformers model, with data parallelism or FSDP2."""
+
     def __init__(self, config: NetworkConfig, ranks: Ranks, *, critic: bool = False) -> None:
-        self.device, self._settings = ranks.device, config.learner
+        self.device = ranks.device
+        self._settings = config.learner
         self._model = PackedModel(config)
         self.note = self._model.note
         self.dtype = self._model.dtype
@@ -40,21 +43,18 @@ class TransformersNetwork(Network):
             replica=ranks.rank,
             replicas=ranks.size,
         )
-        self._parameters = (Sharded if config.learner.fsdp else Replicated)(self._model, self.device)
+        self._parameters: Parameters
+        if config.learner.fsdp:
+            self._parameters = Sharded(self._model, self.device)
+        else:
+            self._parameters = Replicated(self._model, self.device)
         self._masters = self._parameters.masters
         # The reference is a second set of the trainable values, swapped in for its pass. Under LoRA it is small.
-        frozen = self._parameters.trainable if config.needs_reference and not critic else {}
-        self._reference = {name: parameter.detach().clone() for name, parameter in frozen.items()}
-
-        matrices, vectors = ([m for m in self._masters.values() if (m.dim() > 1) is wanted] for wanted in (True, False))
-        groups: list[dict[str, Any]] = [
-            {"params": matrices, "weight_decay": config.learner.weight_decay},
-            {"params": vectors},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-        for master in self._masters.values():  # made now, so that a checkpoint has tensors to load into
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
-            self._optimizer.state[master] = {"step": torch.zeros((), device=self.device)} | moments
+        self._reference: dict[str, Tensor] = {}
+        if config.needs_reference and not critic:
+            for name, parameter in self._parameters.trainable.items():
+                self._reference[name] = parameter.detach().clone()
+        self._optimizer = _adamw(list(self._masters.values()), config.learner.weight_decay, self.device)
 
     def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
         if reference:
@@ -69,15 +69,17 @@ class TransformersNetwork(Network):
         for batch in self._parameters.passes(batches):
             self._model(batch.to(self.device), head).backward()
         norm = self._parameters.reduce_gradient() / loss_scale
-        if math.isfinite(norm):
-            factor = unscale_and_clip_factor(norm, self._settings.max_grad_norm, loss_scale)
-            if factor != 1:
-                grads = [local(master.grad) for master in self._masters.values() if master.grad is not None]
-                torch._foreach_mul_(grads, factor)
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._optimizer.step()
-            self._parameters.refresh()
+        if not math.isfinite(norm):
+            return norm
+
+        factor = unscale_and_clip_factor(norm, self._settings.max_grad_norm, loss_scale)
+        if factor != 1:
+            grads = [local(master.grad) for master in self._masters.values() if master.grad is not None]
+            torch._foreach_mul_(grads, factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self._parameters.refresh()
         return norm
 
     def begin_rl(self) -> None:
@@ -98,7 +100,8 @@ class TransformersNetwork(Network):
         return lora.merged_weights(self._model.lm, self._parameters.whole)
 
     def base_and_adapter(self) -> tuple[Iterator[tuple[str, Tensor]], Adapter]:
-        model, whole = self._model.lm, self._parameters.whole
+        model = self._model.lm
+        whole = self._parameters.whole
         return lora.base_weights(model, whole), lora.adapter_of(model, whole, self._settings)
 
     def idle(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -122,3 +125,15 @@ class TransformersNetwork(Network):
             "optimizer": {name: dict(self._optimizer.state[master]) for name, master in self._masters.items()},
             "reference": dict(self._reference),
         }
+
+
+def _adamw(masters: list[Tensor], weight_decay: float, device: torch.device) -> torch.optim.AdamW:
+    """Only the matrices decay. The state is made at once, so that a checkpoint has tensors to load into."""
+    matrices = [master for master in masters if master.dim() > 1]
+    vectors = [master for master in masters if master.dim() <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    for master in masters:
+        moments = {name: torch.zeros_like(master) for name in MOMENTS}
+        optimizer.state[master] = {"step": torch.zeros((), device=device)} | moments
+    return optimizer

@@ -13,8 +13,12 @@ from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers.model import PackedModel
 
+NORM_PIECE = 1 << 20  # the entries of one float32 partial sum
+
 
 class Parameters(ABC):
+    """What differs between plain data parallelism and FSDP2."""
+
     masters: dict[str, Tensor]  # of the trainable parameters; the optimizer steps on these
 
     def __init__(self, model: PackedModel) -> None:
@@ -31,7 +35,7 @@ class Parameters(ABC):
 
     @abstractmethod
     def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        """What this rank must run, given its own batches."""
+        """What this rank must run, given its own micro-batches."""
 
     @abstractmethod
     def zero_gradient(self) -> None: ...
@@ -45,11 +49,12 @@ class Parameters(ABC):
         """Make the model follow its masters."""
 
     @abstractmethod
-    def idle(self) -> tuple[list[Tensor], list[Tensor]]: ...
+    def idle(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What may be offloaded during a rollout: tensors whose values matter, and scratch space."""
 
 
 class Replicated(Parameters):
-    """Gradients add up in one float32 buffer, which is reduced once, however many batches a rank has."""
+    """Gradients add up in one float32 buffer, which is reduced once, however many micro-batches a rank has."""
 
     def __init__(self, model: PackedModel, device: torch.device) -> None:
         super().__init__(model)
@@ -57,13 +62,15 @@ class Replicated(Parameters):
             name: tensor.data.to(device, torch.float32, copy=True) for name, tensor in self.trainable.items()
         }
         for name, parameter in self._named.items():  # only parameters are cast, so RoPE's buffers keep their precision
-            parameter.data = self.masters.get(name, parameter.data).to(device, model.dtype)
+            source = self.masters.get(name, parameter.data)
+            parameter.data = source.to(device, model.dtype)
         model.to(device)
         sizes = [master.numel() for master in self.masters.values()]
         self._gradient = torch.zeros(sum(sizes), device=device)
         for (name, master), grad in zip(self.masters.items(), self._gradient.split(sizes), strict=True):
             master.grad = grad.view_as(master)
             self.trainable[name].register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
+        # In float32 a parameter shares its master's memory. In any other dtype it is a rounded copy.
         self._cast = [] if model.dtype == torch.float32 else list(self.masters)
 
     def whole(self, name: str) -> Tensor:
@@ -101,14 +108,15 @@ class Sharded(Parameters):
         from torch.distributed.tensor import DTensor
 
         self._model: Any = model
-        self._device, mesh = device, init_device_mesh(device.type, (dist.get_world_size(),))
+        self._device = device
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*model.layers(), model):  # one layer at a time leaves the memory map
             for parameter in module.parameters():
-                if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.to(
-                        device, torch.float32 if parameter.requires_grad else model.dtype
-                    )
+                if isinstance(parameter, DTensor):  # already sharded, with its layer
+                    continue
+                dtype = torch.float32 if parameter.requires_grad else model.dtype
+                parameter.data = parameter.data.to(device, dtype)
             unit = fully_shard(module, mesh=mesh, mp_policy=precision)
             unit.set_gradient_divide_factor(1.0)  # the ranks' losses add
             unit.set_force_sum_reduction_for_comms(True)
@@ -120,7 +128,8 @@ class Sharded(Parameters):
 
     def exchange(self, others: dict[str, Tensor]) -> None:
         for name, parameter in self.trainable.items():
-            mine, other = local(parameter), local(others[name])
+            mine = local(parameter)
+            other = local(others[name])
             held = mine.clone()
             mine.copy_(other)
             other.copy_(held)
@@ -130,14 +139,16 @@ class Sharded(Parameters):
         """Each pass gathers every layer, so all ranks must run as many."""
         most = torch.tensor(len(batches), device=self._device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        return [*batches, *[MicroBatch.empty()] * (int(most) - len(batches))]
+        fillers = [MicroBatch.empty()] * (int(most) - len(batches))
+        return [*batches, *fillers]
 
     def zero_gradient(self) -> None:
         for master in self.masters.values():
             master.grad = None
 
     def reduce_gradient(self) -> float:
-        total = _sum_of_squares([local(master.grad) for master in self.masters.values() if master.grad is not None])
+        grads = [local(master.grad) for master in self.masters.values() if master.grad is not None]
+        total = _sum_of_squares(grads)
         dist.all_reduce(total)
         return total.sqrt().item()
 
@@ -150,12 +161,16 @@ class Sharded(Parameters):
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Add a micro-batch's gradient to its float32 total, and free it."""
     assert parameter.grad is not None
     total += parameter.grad
     parameter.grad = None
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    """In pieces: one float32 sum over a whole model would lose digits."""
-    pieces = (piece for tensor in tensors for piece in tensor.flatten().split(1 << 20))
-    return torch.stack([piece.dot(piece) for piece in pieces]).double().sum()
+    """It sums in pieces, since one float32 sum over a whole model would lose digits."""
+    partial_sums = []
+    for tensor in tensors:
+        for piece in tensor.flatten().split(NORM_PIECE):
+            partial_sums.append(piece.dot(piece))
+    return torch.stack(partial_sums).double().sum()

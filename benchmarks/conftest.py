@@ -16,9 +16,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("keyword"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("by_name")])
-        items[:] = [item for item in items if not item.get_closest_marker("by_name")]
+    """The long benchmarks run only when they are named with -k."""
+    if config.getoption("keyword"):
+        return
+    long = [item for item in items if item.get_closest_marker("by_name")]
+    config.hook.pytest_deselected(items=long)
+    items[:] = [item for item in items if item not in long]
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -28,7 +31,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture
 def report(request):
-    """Also holds a CPU to one thread, so that CPU time is the time taken."""
+    """Where a benchmark adds its tables. It also holds torch to one thread, so that CPU time is the time taken."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield request.config.stash[REPORT]

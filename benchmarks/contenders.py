@@ -1,4 +1,8 @@
-"""Each contender offers its settings, as functions that return (loss, log-probs). The fastest one is timed."""
+"""The implementations of the loss that are timed against each other.
+
+A contender takes a Problem, and returns a function for each of its settings, by name. Each function returns the loss
+and the log-probs. Only the fastest setting is timed.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -10,12 +14,18 @@ import torch
 from arl_kernels import LossConfig, fused_policy_loss, linear_logprobs
 from benchmarks.problem import CLIP, DEVICE, TURN
 
-FUSED, LOGPROBS, MASKED = "arl fused_policy_loss", "arl linear_logprobs", "arl, 25% action tokens"
-FLOOR, EAGER, COMPILED = "bare GEMMs", "eager", "torch.compile"
+FUSED = "arl fused_policy_loss"
+LOGPROBS = "arl linear_logprobs"
+MASKED = "arl, 25% action tokens"
+FLOOR = "bare GEMMs"
+EAGER = "eager"
+COMPILED = "torch.compile"
+TURNS_PER_ACTION = 4  # in the masked contender
 CONFIG = LossConfig(objective="gspo", aggregation="seq-mean-token-mean", clip_low=CLIP, clip_high=CLIP)
 
 
 def installed(distribution):
+    """The package's version, or None."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -23,7 +33,7 @@ def installed(distribution):
 
 
 def through_logprobs(problem, function):
-    """`function` returns log-probs, and entropies where the problem has a bonus for them."""
+    """Add the loss in plain torch to a head, which returns log-probs and, under an entropy bonus, entropies."""
 
     def run():
         logprobs, entropy = function(problem.hidden, problem.weight, problem.labels)
@@ -51,7 +61,8 @@ def ours(problem):
 
 def masked(problem):
     """Every fourth turn is an action. The rest stand for prompts and observations."""
-    mask = torch.arange(problem.shape.tokens, device=DEVICE) // TURN % 4 == 0
+    turn_numbers = torch.arange(problem.shape.tokens, device=DEVICE) // TURN
+    mask = turn_numbers % TURNS_PER_ACTION == 0
 
     def run():
         inputs = problem.hidden, problem.weight, problem.labels
@@ -59,16 +70,18 @@ def masked(problem):
             *inputs, mask=mask, softcap=problem.shape.softcap, entropy=problem.has_bonus
         )
         loss = problem.loss(torch.where(mask, logprobs, problem.old), entropy)
-        return loss, torch.where(mask, logprobs, problem.exact[0])
+        return loss, torch.where(mask, logprobs, problem.exact.logprobs)
 
     return {"": run}
 
 
 def floor(problem):
     """The three GEMMs of a linear layer and its backward pass, into buffers that exist. One under no_grad."""
-    hidden, weight = problem.hidden.detach(), problem.weight.detach()
+    hidden = problem.hidden.detach()
+    weight = problem.weight.detach()
     logits = hidden.new_zeros(len(hidden), len(weight))
-    grad_hidden, grad_weight = torch.zeros_like(hidden), torch.zeros_like(weight)
+    grad_hidden = torch.zeros_like(hidden)
+    grad_weight = torch.zeros_like(weight)
 
     def run():
         torch.mm(hidden, weight.T, out=logits)
@@ -86,8 +99,10 @@ def full_logits(hidden, weight, labels, shape):
         logits = shape.softcap * torch.tanh(logits / shape.softcap)
     if not shape.entropy_coef:
         return -torch.nn.functional.cross_entropy(logits, labels, reduction="none"), None
-    every = logits.log_softmax(1)
-    return every.gather(1, labels[:, None])[:, 0], -(every.exp() * every).sum(1)
+    all_logprobs = logits.log_softmax(1)
+    logprobs = all_logprobs.gather(1, labels[:, None])[:, 0]
+    entropy = -(all_logprobs.exp() * all_logprobs).sum(1)
+    return logprobs, entropy
 
 
 def eager(problem):
@@ -105,8 +120,11 @@ def trl(problem):
 
     def head(chunk, hidden, weight, labels):
         outputs = ("log_probs", "entropy") if problem.has_bonus else ("log_probs",)
-        options = 1.0, chunk, problem.shape.softcap, 1.0, outputs
-        return ChunkedLogProbFunction.apply(hidden, weight, None, labels, *options, None, None)[:2]
+        bias = support_ids = score_ids = None
+        temperature = logit_scale = 1.0
+        options = temperature, chunk, problem.shape.softcap, logit_scale, outputs, support_ids, score_ids
+        logprobs, entropy, *_ = ChunkedLogProbFunction.apply(hidden, weight, bias, labels, *options)
+        return logprobs, entropy
 
     chunks = (8192, 32768) if DEVICE == "cuda" else (512, 2048, 32768)
     return {f"chunk {chunk}": through_logprobs(problem, partial(head, chunk)) for chunk in chunks}
@@ -121,12 +139,17 @@ def liger(problem):
 
     def chunked_grpo():
         labels = problem.labels.view(-1, TURN)
-        inputs = problem.hidden.view(*labels.shape, -1), problem.weight, labels, torch.ones_like(labels)
-        return grpo(*inputs, problem.advantages, old_per_token_logps=problem.old.view(-1, TURN))[0], None
+        hidden = problem.hidden.view(*labels.shape, -1)
+        mask = torch.ones_like(labels)
+        old = problem.old.view(-1, TURN)
+        loss, *_ = grpo(hidden, problem.weight, labels, mask, problem.advantages, old_per_token_logps=old)
+        return loss, None
 
     def scaled(*inputs):
         result = LigerFusedLinearScaledCrossEntropyFunction.apply(*inputs, return_entropy=problem.has_bonus)
-        losses, entropy = result if problem.has_bonus else (result, None)
+        if not problem.has_bonus:
+            return -result, None
+        losses, entropy = result
         return -losses, entropy
 
     heads = {"scaled CE": through_logprobs(problem, scaled)}
@@ -142,9 +165,8 @@ def verl(problem):
     spec = importlib.util.spec_from_file_location("verl_head", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    heads = {
-        f"chunk {rows}": module.FusedLinearForPPO(rows) for rows in ((4096,) if DEVICE == "cuda" else (128, 512, 1024))
-    }
+    chunks = (4096,) if DEVICE == "cuda" else (128, 512, 1024)
+    heads = {f"chunk {rows}": module.FusedLinearForPPO(rows) for rows in chunks}
     if DEVICE == "cuda":
         from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
 
@@ -156,9 +178,10 @@ PEERS = {"Liger": ("liger-kernel", liger), "TRL": ("trl", trl), "verl": ("verl",
 
 
 def contenders(problem):
-    """Liger's and verl's heads have no soft cap."""
+    """Those that can run this problem here, by name."""
     chosen = {FUSED: fused, LOGPROBS: ours, MASKED: masked, FLOOR: floor, EAGER: eager, COMPILED: compiled}
     for name, (distribution, build) in PEERS.items():
-        if installed(distribution) and (name == "TRL" or not problem.shape.softcap):
+        lacks_the_cap = problem.shape.softcap and name in ("Liger", "verl")
+        if installed(distribution) and not lacks_the_cap:
             chosen[name] = build
     return chosen

@@ -20,7 +20,8 @@ def seconds(function):
         began = time.process_time()
         function()
         return time.process_time() - began
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start = torch.cuda.Event(enable_timing=True)
+    stop = torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     start.record()
     function()
@@ -30,11 +31,13 @@ def seconds(function):
 
 
 def interleaved(functions):
-    """Each function's times, in shuffled turns, so that load, and the heap that another leaves, touch all alike."""
-    chance = random.Random(0)
-    orders = [chance.sample(list(functions), len(functions)) for _ in range(REPEATS)]
-    rounds = [{name: seconds(functions[name]) for name in order} for order in orders]
-    return {name: [times[name] for times in rounds] for name in functions}
+    """Time each function REPEATS times. The order is shuffled, so that load and a used heap affect all alike."""
+    shuffler = random.Random(0)
+    times = {name: [] for name in functions}
+    for _ in range(REPEATS):
+        for name in shuffler.sample(list(functions), len(functions)):
+            times[name].append(seconds(functions[name]))
+    return times
 
 
 def peak_bytes(function):
@@ -45,7 +48,8 @@ def peak_bytes(function):
         before = torch.cuda.memory_allocated()
         function()
         return torch.cuda.max_memory_allocated() - before
-    with peak_above(peaks := []):
+    peaks = []
+    with peak_above(peaks):
         function()
     return peaks[0]
 
@@ -61,8 +65,11 @@ def peak_above(peaks):
 
 
 def reset_peak():
+    """Have Linux start the resident set's high-water mark again."""
     Path("/proc/self/clear_refs").write_text("5")
 
 
 def status_bytes(key):
-    return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    status = Path("/proc/self/status").read_text()
+    kibibytes = re.search(rf"{key}:\s*(\d+)", status)[1]
+    return 1024 * int(kibibytes)

@@ -2,15 +2,23 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
 from arl_kernels.backward import cpu_has_bf16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-KIND = "gpu" if DEVICE == "cuda" else "cpu-bf16" if cpu_has_bf16() else "cpu-float32"
+if DEVICE == "cuda":
+    KIND = "gpu"
+elif cpu_has_bf16():
+    KIND = "cpu-bf16"
+else:
+    KIND = "cpu-float32"
 DTYPE = torch.float32 if KIND == "cpu-float32" else torch.bfloat16
-TURN = 64
+TURN = 64  # tokens
+EXACT_TURNS = 8  # whose float64 logits are held at once
+LOG_RATIO = 0.05  # of every token; inside the clip band, so that every turn has a gradient
 CLIP = 0.2  # wide, so that a contender's rounded logits do not move a turn across it
 
 
@@ -23,19 +31,31 @@ class Shape:
     entropy_coef: float = 0.0
 
     def __str__(self):
-        sizes = f"{self.tokens}x{self.width}x{self.vocab}"
-        return sizes + ("-cap" if self.softcap else "") + ("-entropy" if self.entropy_coef else "")
+        name = f"{self.tokens}x{self.width}x{self.vocab}"
+        if self.softcap:
+            name += "-cap"
+        if self.entropy_coef:
+            name += "-entropy"
+        return name
+
+
+class Answer(NamedTuple):
+    logprobs: torch.Tensor
+    grad_hidden: torch.Tensor
+    grad_weight: torch.Tensor
 
 
 def turn_loss(logprobs, old, advantages):
     """GSPO in plain torch, on [turns, TURN]."""
     ratio = (logprobs - old).mean(1).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
+    clipped_ratio = ratio.clamp(1 - CLIP, 1 + CLIP)
+    return -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
 
 class Problem:
     def __init__(self, shape):
-        self.shape, self.turns = shape, shape.tokens // TURN
+        self.shape = shape
+        self.turns = shape.tokens // TURN
         source = torch.Generator(DEVICE).manual_seed(0)
 
         def normal(*size, scale=1.0):
@@ -49,26 +69,29 @@ class Problem:
 
     @cached_property
     def exact(self):
-        """Float64 log-probs and gradients. The old log-probs lie a little below these, so nothing is clipped."""
-        hidden, weight = (leaf.detach().double().requires_grad_() for leaf in (self.hidden, self.weight))
+        """The log-probs and the loss's gradients, computed in float64."""
+        hidden = self.hidden.detach().double().requires_grad_()
+        weight = self.weight.detach().double().requires_grad_()
         results = []
-        for first in range(0, self.turns, 8):
-            rows = slice(first * TURN, (first + 8) * TURN)
+        for first in range(0, self.turns, EXACT_TURNS):
+            turns = slice(first, first + EXACT_TURNS)
+            rows = slice(turns.start * TURN, turns.stop * TURN)
             logits = hidden[rows] @ weight.T
             if self.shape.softcap:
                 logits = self.shape.softcap * torch.tanh(logits / self.shape.softcap)
-            every = logits.log_softmax(1)
-            logprobs = every.gather(1, self.labels[rows, None]).view(-1, TURN)
-            loss = turn_loss(logprobs, logprobs.detach() - 0.05, self.advantages[first : first + 8])
-            if self.shape.entropy_coef:
-                loss = loss + self.shape.entropy_coef * (every.exp() * every).sum(1).mean()
+            all_logprobs = logits.log_softmax(1)
+            logprobs = all_logprobs.gather(1, self.labels[rows, None]).view(-1, TURN)
+            loss = turn_loss(logprobs, logprobs.detach() - LOG_RATIO, self.advantages[turns])
+            if self.has_bonus:
+                entropy = -(all_logprobs.exp() * all_logprobs).sum(1)
+                loss = loss - self.shape.entropy_coef * entropy.mean()
             (loss * len(logprobs) / self.turns).backward()
             results.append(logprobs.detach().flatten())
-        return torch.cat(results), hidden.grad.float(), weight.grad.float()
+        return Answer(torch.cat(results), hidden.grad.float(), weight.grad.float())
 
     @cached_property
     def old(self):
-        return self.exact[0].float() - 0.05
+        return self.exact.logprobs.float() - LOG_RATIO
 
     @property
     def has_bonus(self):
@@ -76,4 +99,6 @@ class Problem:
 
     def loss(self, logprobs, entropy):
         loss = turn_loss(logprobs.view(-1, TURN), self.old.view(-1, TURN), self.advantages)
-        return loss - self.shape.entropy_coef * entropy.mean() if self.has_bonus else loss
+        if self.has_bonus:
+            loss = loss - self.shape.entropy_coef * entropy.mean()
+        return loss

@@ -10,55 +10,82 @@ from benchmarks.contenders import installed
 from benchmarks.problem import DEVICE, DTYPE
 
 FORMATS = {"ms": ".1f", "tokens/s": ",.0f", "TFLOP/s": ".3g", "peak MiB": ",.0f", "spread": ".0%"}
+PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "trl", "verl")
 
 
 def machine():
-    if DEVICE == "cuda":
-        name = torch.cuda.get_device_name()
-    else:
-        info = Path("/proc/cpuinfo").read_text()
-        fields = (re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE) for key in ("model name", "cpu family", "model"))
-        name = "{} (family {}, model {})".format(*(field[1] if field else "?" for field in fields))
-        name += f", {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread"
-    packages = ("torch", "triton", "transformers", "liger-kernel", "trl", "verl")
-    return {"device": name, "dtype": str(DTYPE)} | {package: installed(package) or "absent" for package in packages}
+    """The hardware and the versions that the figures come from."""
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else _cpu_name()
+    versions = {package: installed(package) or "absent" for package in PACKAGES}
+    return {"device": device, "dtype": str(DTYPE)} | versions
+
+
+def _cpu_name():
+    info = Path("/proc/cpuinfo").read_text()
+
+    def field(key):
+        match = re.search(rf"^{key}\s*: (.*)", info, re.MULTILINE)
+        return match[1] if match else "?"
+
+    processor = f"{field('model name')} (family {field('cpu family')}, model {field('model')})"
+    return f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread"
 
 
 def target(name, ratio, *, at_most=None, at_least=None):
     """A ratio beside its target. A miss is reported, and fails no test."""
-    met = ratio <= at_most if at_most else ratio >= at_least
-    bound = f"at most {at_most}" if at_most else f"at least {at_least}"
+    if at_most:
+        met = ratio <= at_most
+        bound = f"at most {at_most}"
+    else:
+        met = ratio >= at_least
+        bound = f"at least {at_least}"
     return {"target": name, "ratio": ratio, "wanted": bound, "result": "met" if met else "MISSED"}
 
 
 class Report:
     def __init__(self, folder):
-        self.folder, self.lines = Path(folder), []
+        self.folder = Path(folder)
+        self.lines = []  # printed when the run ends
 
     def add(self, name, title, rows, targets=()):
+        """Add a table, whose rows are dicts. `name` is the stem of its files."""
+        table = _table(rows)
+        target_table = _table(targets) if targets else []
         if not self.lines:
             self.lines.append("; ".join(f"{key}: {value}" for key, value in machine().items()))
-        self.lines += ["", title, *_table(rows), *(["", *_table(targets)] if targets else [])]
+        self.lines += ["", title, *table]
+        if target_table:
+            self.lines += ["", *target_table]
+
         self.folder.mkdir(parents=True, exist_ok=True)
         record = {"format_version": 1, "machine": machine(), "title": title, "rows": rows, "targets": list(targets)}
         (self.folder / f"{name}.json").write_text(json.dumps(record, indent=1))
-        (self.folder / f"{name}.txt").write_text(
-            "\n".join([title, *_table(rows), *(_table(targets) if targets else [])]) + "\n"
-        )
+        (self.folder / f"{name}.txt").write_text("\n".join([title, *table, *target_table]) + "\n")
         _plot(title, rows, self.folder / f"{name}.png")
 
 
 def _table(rows):
+    """Aligned lines of text: the first column to the left, and the others to the right."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [columns, *([_cell(key, row.get(key)) for key in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in cells]
+    cells = [columns]
+    for row in rows:
+        cells.append([_cell(key, row.get(key)) for key in columns])
+    name_width, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = []
+    for name, *values in cells:
+        aligned = [value.rjust(width) for value, width in zip(values, widths, strict=True)]
+        lines.append("  ".join([name.ljust(name_width), *aligned]))
+    return lines
 
 
 def _cell(key, value):
+    if value is None:
+        return "-"
     if not isinstance(value, float):
-        return "-" if value is None else str(value)
-    return format(value, ".0e" if "error" in key else FORMATS.get(key.removeprefix("no-grad "), ".2f"))
+        return str(value)
+    if "error" in key:
+        return format(value, ".0e")
+    return format(value, FORMATS.get(key.removeprefix("no-grad "), ".2f"))
 
 
 def _plot(title, rows, path):
@@ -68,8 +95,9 @@ def _plot(title, rows, path):
     names = [str(next(iter(row.values()))) for row in rows]
     figure = Figure(figsize=(3 + 3.5 * len(keys), 1.2 + 0.35 * len(rows)), layout="constrained")
     figure.suptitle(f"{title}\n{machine()['device']}", fontsize=9)
-    for key, axes in zip(keys, figure.subplots(1, len(keys), sharey=True, squeeze=False)[0], strict=True):
-        colors = ["tab:blue" if name.startswith("arl") else "tab:gray" for name in names]
+    colors = ["tab:blue" if name.startswith("arl") else "tab:gray" for name in names]
+    (panels,) = figure.subplots(1, len(keys), sharey=True, squeeze=False)
+    for key, axes in zip(keys, panels, strict=True):
         bars = axes.barh(names, [row.get(key) or 0 for row in rows], color=colors)
         axes.bar_label(bars, [_cell(key, row.get(key)) for row in rows], padding=2, fontsize=8)
         axes.set(xlabel=key, xmargin=0.2, ylim=(len(rows) - 0.5, -0.5))

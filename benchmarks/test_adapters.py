@@ -1,6 +1,7 @@
 """Each adapter beside its host's own head, at the host's defaults: `pytest benchmarks/ -k adapters`.
 
 The model has one thin layer, so nearly all the time is the head's. A quarter of the tokens are the response.
+Each `_pair` function returns the model, and two functions for the response's log-probs: the host's own, and ours.
 """
 
 from functools import partial
@@ -12,18 +13,24 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.contenders import installed
 from benchmarks.meters import interleaved, peak_bytes
-from benchmarks.problem import DEVICE, DTYPE
+from benchmarks.problem import DEVICE, DTYPE, Shape
 from tests.support import megatron_on_cpu
 from tests.support.processes import lone_process_group
 
 
 class Case:
     def __init__(self, small):
-        self.length, self.width, self.vocab = (
-            (64, 64, 512) if small else (2048, 2560, 151936) if DEVICE == "cuda" else (256, 576, 49152)
-        )
+        if small:
+            shape = Shape(tokens=64, width=64, vocab=512)
+        elif DEVICE == "cuda":
+            shape = Shape(tokens=2048, width=2560, vocab=151936)
+        else:
+            shape = Shape(tokens=256, width=576, vocab=49152)
+        self.length = shape.tokens
+        self.width = shape.width
+        self.vocab = shape.vocab
         self.ids = torch.randint(self.vocab, (4, self.length), device=DEVICE)
-        self.start = self.length * 3 // 4
+        self.start = self.length * 3 // 4  # of the response
         self.response = (torch.arange(self.length, device=DEVICE) >= self.start).expand_as(self.ids)
 
     def model(self):
@@ -35,13 +42,18 @@ class Case:
 def transformers_pair(case):
     from arl_kernels.adapters import hf
 
-    model, targets = case.model(), case.ids[:, case.start :]
+    model = case.model()
+    targets = case.ids[:, case.start :]
 
     def own():
         logits = model(case.ids, use_cache=False, logits_to_keep=targets.shape[1] + 1).logits[:, :-1]
         return logits.float().log_softmax(-1).gather(2, targets[..., None])[..., 0]
 
-    return model, own, lambda: hf.logprobs(model, case.ids, mask=case.response)[0][:, case.start - 1 :]
+    def adapted():
+        logprobs, _ = hf.logprobs(model, case.ids, mask=case.response)
+        return logprobs[:, case.start - 1 :]
+
+    return model, own, adapted
 
 
 def trl_pair(case):
@@ -70,13 +82,13 @@ def verl_pair(case):
 
     import arl_kernels.adapters.verl  # noqa: F401
 
-    model, labels = case.model(), case.ids.roll(-1, 1)
+    model = case.model()
+    labels = case.ids.roll(-1, 1)
 
     def own():
         hidden = model.model(case.ids, use_cache=False).last_hidden_state
-        return FusedLinearForPPOFunction.apply(hidden, model.lm_head.weight, labels, 1.0, 512)[0][
-            :, case.start - 1 : -1
-        ]
+        logprobs, *_ = FusedLinearForPPOFunction.apply(hidden, model.lm_head.weight, labels, 1.0, 512)
+        return logprobs[:, case.start - 1 : -1]
 
     def adapted():
         wanted = labels.masked_fill(~case.response.roll(-1, 1), -100)
@@ -96,19 +108,25 @@ def megatron_pair(case):
 
     parallel_state.initialize_model_parallel()
     model = tiny_gpt(vocab=case.vocab, length=case.length, width=case.width, layers=1, dtype=DTYPE).to(DEVICE)
-    inputs, labels = (case.ids, None, None), case.ids.roll(-1, 1)
-    span = slice(case.start - 1, -1)
-    return (
-        model,
-        lambda: -model(*inputs, labels=labels)[:, span],
-        lambda: megatron.logprobs(model, *inputs, labels, mask=case.response.roll(-1, 1))[0][:, span],
-    )
+    labels = case.ids.roll(-1, 1)
+
+    def own():
+        losses = model(case.ids, None, None, labels=labels)
+        return -losses[:, case.start - 1 : -1]
+
+    def adapted():
+        logprobs, _ = megatron.logprobs(model, case.ids, None, None, labels, mask=case.response.roll(-1, 1))
+        return logprobs[:, case.start - 1 : -1]
+
+    return model, own, adapted
 
 
 @pytest.mark.by_name
 def test_adapters(report, small):
     hosts = {"transformers": transformers_pair, "trl": trl_pair, "verl": verl_pair, "megatron-core": megatron_pair}
-    case, rows = Case(small), []
+    case = Case(small)
+    tolerance = 1e-4 if torch.float32 == DTYPE else 0.1
+    rows = []
 
     def train(model, run):
         torch.autograd.grad(run().mean(), list(model.parameters()))
@@ -116,12 +134,12 @@ def test_adapters(report, small):
     with lone_process_group():
         for host in filter(installed, hosts):
             model, own, adapted = hosts[host](case)
-            torch.testing.assert_close(adapted(), own(), atol=1e-4 if torch.float32 == DTYPE else 0.1, rtol=0)
-            runs = {f"{host}'s own head": partial(train, model, own), f"arl in {host}": partial(train, model, adapted)}
+            torch.testing.assert_close(adapted(), own(), atol=tolerance, rtol=0)
+            baseline = f"{host}'s own head"
+            runs = {baseline: partial(train, model, own), f"arl in {host}": partial(train, model, adapted)}
             took = {name: median(times) for name, times in interleaved(runs).items()}
             for name, run in runs.items():
-                speedup = next(iter(took.values())) / took[name]
-                rows.append(
-                    {"head": name, "ms": 1e3 * took[name], "peak MiB": peak_bytes(run) / 2**20, "speedup": speedup}
-                )
+                speedup = took[baseline] / took[name]
+                peak_mib = peak_bytes(run) / 2**20
+                rows.append({"head": name, "ms": 1e3 * took[name], "peak MiB": peak_mib, "speedup": speedup})
     report.add("adapters", f"Forward and backward: 4 x {case.length} tokens, H {case.width:,}, V {case.vocab:,}", rows)

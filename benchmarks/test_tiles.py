@@ -14,6 +14,8 @@ from benchmarks.meters import interleaved
 from benchmarks.problem import DEVICE, Problem, Shape
 from tests.support import triton_on_cpu
 
+BARE = "one bare GEMM"
+# Rows, columns, depth, warps and stages.
 TILES = [
     (128, 256, 64, 8, 3),
     (128, 256, 32, 8, 5),
@@ -57,10 +59,10 @@ def test_tile_sweep(report, monkeypatch):
         except OutOfResources:
             del runs[name]
     logits = hidden.new_empty(len(hidden), len(weight))
-    runs["one bare GEMM"] = lambda: torch.mm(hidden.detach(), weight.detach().T, out=logits)
+    runs[BARE] = lambda: torch.mm(hidden.detach(), weight.detach().T, out=logits)
     took = {name: median(times) for name, times in interleaved(runs).items()}
     rows = [
-        {"tile": name, "ms": 1e3 * took[name], "× bare": took[name] / took["one bare GEMM"], "error": errors.get(name)}
+        {"tile": name, "ms": 1e3 * took[name], "× bare": took[name] / took[BARE], "error": errors.get(name)}
         for name in sorted(took, key=took.get)
     ]
     report.add("tiles", f"Forward with a kept workspace: {problem.shape}", rows)

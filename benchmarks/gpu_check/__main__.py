@@ -13,13 +13,14 @@ from pathlib import Path
 from benchmarks.gpu_check.stages import ROOT, UNPACKED, WHEELS, stages
 from benchmarks.gpu_check.summary import summary
 
-OUTCOMES = {0: "passed", 124: "ran out of time", 137: "ran out of time"}
+OUTCOMES = {0: "passed", 124: "ran out of time", 137: "ran out of time"}  # by the exit status of `timeout`
 
 
 def environment():
     """The checkout and any wheels that came along go before what is installed."""
     paths = [ROOT, ROOT / "envs", ROOT / "trainer"]
-    if wheels := sorted(WHEELS.glob("*.whl")):
+    wheels = sorted(WHEELS.glob("*.whl"))
+    if wheels:
         if not UNPACKED.exists():
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
             subprocess.run([*install, "--target", UNPACKED, *wheels], check=True)
@@ -28,6 +29,7 @@ def environment():
 
 
 def run(stage, folder, variables):
+    """Run one stage into its log, and return its outcome and its seconds."""
     began = time.monotonic()
     limited = ["timeout", "--signal=INT", "--kill-after=5", str(stage.seconds)]  # pytest then prints its failures
     with (folder / f"{stage.name}.log").open("w") as log:
@@ -46,7 +48,9 @@ def earlier_outcomes(folder, results):
 def save(folder, outcomes, results):
     """After each stage, so that a machine that is taken away costs only the one in progress."""
     for log in folder.glob("*.log"):
-        log.write_text(log.read_text(errors="replace").replace(str(ROOT), ".").replace(str(Path.home()), "~"))
+        text = log.read_text(errors="replace")
+        without_paths = text.replace(str(ROOT), ".").replace(str(Path.home()), "~")
+        log.write_text(without_paths)
     (folder / "stages.json").write_text(json.dumps({"format_version": 1, "outcomes": outcomes}))
     for place in (folder, results):
         (place / "summary.md").write_text(summary(folder, outcomes))
@@ -54,6 +58,7 @@ def save(folder, outcomes, results):
 
 
 def main(scratch):
+    """Return whether every stage that was asked for passed."""
     folder = scratch / "gpu-check"
     folder.mkdir()
     known = {stage.name: stage for stage in stages(folder)}
@@ -62,10 +67,12 @@ def main(scratch):
     parser.add_argument("--only", nargs="+", choices=known, default=known, help="the stages to run")
     given = parser.parse_args()
     given.results.mkdir(parents=True, exist_ok=True)
-    variables, outcomes = environment(), earlier_outcomes(folder, given.results)
+    variables = environment()
+    outcomes = earlier_outcomes(folder, given.results)
     for name in given.only:
-        outcomes[name] = run(known[name], folder, variables)
-        print("{}: {} after {:.0f} s".format(name, *outcomes[name]), flush=True)
+        outcome, seconds = run(known[name], folder, variables)
+        outcomes[name] = outcome, seconds
+        print(f"{name}: {outcome} after {seconds:.0f} s", flush=True)
         save(folder, outcomes, given.results)
     print(f"\n{summary(folder, outcomes)}\nThe logs and tables are in {given.results / 'gpu-check.tar.gz'}")
     return all(outcomes[name][0] == "passed" for name in given.only)

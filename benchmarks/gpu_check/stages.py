@@ -19,9 +19,11 @@ class Stage(NamedTuple):
 
 
 def stages(folder):
+    """The stages in the order that they run. They leave their results in `folder`."""
     pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    rehearsal = [] if ON_GPU else ["--small"]
-    benchmark = [*pytest, "benchmarks/test_head.py", "benchmarks/test_tiles.py", "--results", str(folder), *rehearsal]
+    benchmark = [*pytest, "benchmarks/test_head.py", "benchmarks/test_tiles.py", "--results", str(folder)]
+    if not ON_GPU:
+        benchmark.append("--small")
     marked = ["-m", "gpu" if ON_GPU else "no_gpu"]
     kernel_tests = "not torch-cuda" if ON_GPU else "sm90 and test_fused and gspo"
     main_job = [sys.executable, "-m", "benchmarks.gpu_check.main_job", str(folder)]

@@ -14,28 +14,26 @@ from benchmarks.contenders import COMPILED, EAGER, FLOOR, FUSED, PEERS
 from benchmarks.gpu_check.stages import ON_GPU, ROOT, UNPACKED
 
 PACKAGES = ("torch", "triton", "transformers", "megatron-core", "liger-kernel", "trl", "verl")
+ERROR_CHARACTERS = 160
 
 
 def summary(folder, outcomes):
-    stages = [
-        {
-            "stage": name,
-            "result": outcome,
-            "seconds": round(seconds),
-            "first error": _first_error(folder, name, outcome),
-        }
-        for name, (outcome, seconds) in outcomes.items()
-    ]
+    stages = []
+    for name, (outcome, seconds) in outcomes.items():
+        error = None if outcome == "passed" else _first_error(folder / f"{name}.log")
+        stages.append({"stage": name, "result": outcome, "seconds": round(seconds), "first error": error})
+    whole_steps = []
+    for record in _records(folder, "main-job-*"):
+        whole_steps += record["rows"]
     sections = {
         "Stages": stages,
-        "Whole steps, with random weights": [
-            row for record in _records(folder, "main-job-*") for row in record["rows"]
-        ],
+        "Whole steps, with random weights": whole_steps,
         "The loss, forward and backward": [_throughput(record) for record in _records(folder, "throughput-*")],
     }
     lines = ["# arl-trainer: gpu-check", "", *_machine()]
     for title, rows in sections.items():
-        lines += ["", f"## {title}", "", *_table(rows)] if rows else []
+        if rows:
+            lines += ["", f"## {title}", "", *_table(rows)]
     return "\n".join(lines) + "\n"
 
 
@@ -69,16 +67,23 @@ def _records(folder, pattern):
     return [json.loads(path.read_bytes()) for path in sorted(folder.glob(f"{pattern}.json"))]
 
 
-def _first_error(folder, stage, outcome):
-    errors = re.findall(r"^(?:FAILED .*|.*[Ee]rror: .*)", (folder / f"{stage}.log").read_text(), re.MULTILINE)
-    return "`{}`".format(re.sub(r"[`|]", " ", errors[0].strip()[:160])) if errors and outcome != "passed" else None
+def _first_error(log):
+    """The log's first line about an error, as code that is safe in a table's cell."""
+    error = re.search(r"^(?:FAILED .*|.*[Ee]rror: .*)", log.read_text(), re.MULTILINE)
+    if error is None:
+        return None
+    line = error[0].strip()[:ERROR_CHARACTERS]
+    without_markup = re.sub(r"[`|]", " ", line)
+    return f"`{without_markup}`"
 
 
 def _throughput(record):
     times = {row["contender"]: row["ms"] for row in record["rows"] if "ms" in row}
-    peer = min(times.keys() & {EAGER, COMPILED, *PEERS}, key=times.get, default=None)
+    timed_peers = times.keys() & {EAGER, COMPILED, *PEERS}
+    peer = min(timed_peers, key=times.get, default=None)
+    _, _, shape = record["title"].partition(": ")
     return {
-        "shape": record["title"].partition(": ")[2],
+        "shape": shape,
         "ours, ms": times[FUSED],
         "ours / bare GEMMs": times[FUSED] / times[FLOOR] if FLOOR in times else None,
         "fastest peer": peer,
@@ -88,8 +93,16 @@ def _throughput(record):
 
 
 def _table(rows):
-    def cell(value):
-        return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
-
-    lines = [rows[0], ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
+    header = list(rows[0])
+    lines = [header, ["---"] * len(header)]
+    for row in rows:
+        lines.append([_cell(value) for value in row.values()])
     return [f"| {' | '.join(line)} |" for line in lines]
+
+
+def _cell(value):
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return str(value)

@@ -28,8 +28,10 @@ def trained(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_the_models_own_logits(family):
-    model, ids = tiny_model(family, **FAMILIES[family]).eval(), torch.randint(200, (3, 12))
-    attention_mask, mask = torch.ones_like(ids), torch.rand(3, 12) < 0.7
+    model = tiny_model(family, **FAMILIES[family]).eval()
+    ids = torch.randint(200, (3, 12))
+    mask = torch.rand(3, 12) < 0.7
+    attention_mask = torch.ones_like(ids)
     attention_mask[0, :3] = attention_mask[1, -2:] = 0
     scored = (mask & attention_mask.bool())[:, 1:]
     scored[0, 2] = False  # the first real token follows padding
@@ -43,7 +45,8 @@ def test_matches_the_models_own_logits(family):
 
 def test_lora():
     settings = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    model, ids = get_peft_model(tiny_model(), settings), torch.randint(200, (2, 9))
+    model = get_peft_model(tiny_model(), settings)
+    ids = torch.randint(200, (2, 9))
     got, entropy = hf.logprobs(model, ids)
     assert entropy is None
     assert_gradients_match(got.sum(), own_scores(model, ids)[0].sum(), trained(model), 1e-4)
@@ -51,7 +54,8 @@ def test_lora():
 
 def test_a_head_that_peft_saves_whole():
     settings = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
-    model, ids = get_peft_model(tiny_model(tie_word_embeddings=False), settings), torch.randint(200, (2, 9))
+    model = get_peft_model(tiny_model(tie_word_embeddings=False), settings)
+    ids = torch.randint(200, (2, 9))
     model.get_output_embeddings().modules_to_save["default"].weight.data *= 2
     assert_gradients_match(hf.logprobs(model, ids)[0].sum(), own_scores(model, ids)[0].sum(), trained(model), 1e-4)
     with model.disable_adapter():
@@ -59,7 +63,8 @@ def test_a_head_that_peft_saves_whole():
 
 
 def test_threads_that_share_a_model_each_get_their_own_result():
-    model, batches = tiny_model().eval().requires_grad_(False), torch.randint(200, (3, 2, 9))
+    model = tiny_model().eval().requires_grad_(False)
+    batches = torch.randint(200, (3, 2, 9))
     want = [own_scores(model, ids)[0] for ids in batches]
     together = Barrier(3, timeout=60)
 
@@ -107,7 +112,10 @@ def check_ranks_with_different_data(wrapping, tied):
         wrapped = DistributedDataParallel(model)
     else:
         mesh = dist.init_device_mesh("cpu", (2,))
-        for unit in (*model.model.layers, *([] if tied else [model.lm_head, model.model.embed_tokens]), model):
+        units = list(model.model.layers)
+        if not tied:
+            units += [model.lm_head, model.model.embed_tokens]
+        for unit in (*units, model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
     for batch in ids[dist.get_rank()]:
         sum(hf.logprobs(wrapped, batch, entropy=True)).sum().backward()

@@ -28,8 +28,10 @@ def check(tied, sequence_parallel):
         model.decoder.register_forward_hook(lambda *args: tensor_parallel.scatter_to_sequence_parallel_region(args[2]))
         model.decoder.register_forward_pre_hook(lambda *_: setattr(model.config, "sequence_parallel", False))
         model.decoder.register_forward_hook(lambda *_: setattr(model.config, "sequence_parallel", True))
-        model.output_layer.sequence_parallel, model.output_layer.allreduce_dgrad = True, False
-    (tokens, labels), upstream = torch.randint(256, (2, 3, 12)), torch.randn(3, 12)
+        model.output_layer.sequence_parallel = True
+        model.output_layer.allreduce_dgrad = False
+    tokens, labels = torch.randint(256, (2, 3, 12))
+    upstream = torch.randn(3, 12)
     mask = upstream > -0.5
     got, _ = megatron.logprobs(model, tokens, None, None, labels, mask=mask)
     model.config.sequence_parallel = False

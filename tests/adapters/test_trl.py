@@ -1,5 +1,7 @@
 """The real GRPOTrainer, trained twice from one seed."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -71,17 +73,18 @@ def train(folder, lora, settings):
 def test_trains_to_the_same_weights(tmp_path, monkeypatch, model, lora, settings):
     save_tiny_model(tmp_path, **model)
     before, want = train(tmp_path, lora, settings)
-    real, calls = trl.linear_logprobs, []
-    monkeypatch.setattr(trl, "linear_logprobs", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    kernel = Mock(wraps=trl.linear_logprobs)
+    monkeypatch.setattr(trl, "linear_logprobs", kernel)
     trl.enable()
     _, got = train(tmp_path, lora, settings)
-    assert len(calls) >= 8
+    assert kernel.call_count >= 8
     assert max((want[name] - before[name]).abs().max() for name in want) > 1e-3
     assert_close(got, want, atol=1e-6, rtol=0)
 
 
 def test_other_outputs_go_to_trls_own_head_with_a_warning():
-    model, ids = tiny_model(), torch.randint(200, (2, 9))
+    model = tiny_model()
+    ids = torch.randint(200, (2, 9))
     add_fused_lm_head(model, outputs=("log_probs", "mean_logits"))
     trl.enable()
     trl.enable()
@@ -99,7 +102,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     model, plain = (tiny_model("phi", tie_word_embeddings=False) for _ in range(2))
     ids = torch.randint(200, (2, 1, 9))
-    (plain(ids[:, 0]).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 0, 1:, None]).sum() / 2).backward()
+    both_ranks = ids[:, 0]
+    all_logprobs = plain(both_ranks).logits[:, :-1].log_softmax(-1)
+    (all_logprobs.gather(2, both_ranks[:, 1:, None]).sum() / 2).backward()
     add_fused_lm_head(model)
     for unit in (model.lm_head, model):
         fully_shard(unit, mesh=dist.init_device_mesh("cpu", (2,)))

@@ -62,7 +62,9 @@ def engine_loss(model, batch, config):
     from verl.workers.utils.losses import ppo_loss
 
     engine = FSDPEngineWithLMHead.__new__(FSDPEngineWithLMHead)
-    engine.module, engine.use_ulysses_sp, engine.pad_to_length = model, False, False
+    engine.module = model
+    engine.use_ulysses_sp = False
+    engine.pad_to_length = False
     engine.engine_config = SimpleNamespace(entropy_checkpointing=False, entropy_from_logits_with_chunking=False)
     engine.compute_entropy_from_logits = entropy_from_logits
     inputs, output_args = engine.prepare_model_inputs(batch)
@@ -105,7 +107,8 @@ def test_each_loss_equals_verls(name, mode, counts):
     torch.manual_seed(0)
     config = actor_config(name, mode, clip_ratio_low=0.1, clip_ratio_high=0.15, clip_ratio_c=2.0)
     config.global_batch_info.update(counts)
-    log_prob, mask = torch.randn(6, 10, requires_grad=True), torch.rand(6, 10) < 0.7
+    log_prob = torch.randn(6, 10, requires_grad=True)
+    mask = torch.rand(6, 10) < 0.7
     mask[2] = False
     inputs = (
         log_prob.detach() + 0.7 * torch.randn(6, 10),
@@ -116,7 +119,9 @@ def test_each_loss_equals_verls(name, mode, counts):
         config,
         torch.rand(6, 10),
     )
-    want, got = (get_policy_loss_fn(key)(*inputs) for key in (name, f"arl_{name}".replace("vanilla", "ppo")))
+    our_name = "arl_ppo" if name == "vanilla" else f"arl_{name}"
+    want = get_policy_loss_fn(name)(*inputs)
+    got = get_policy_loss_fn(our_name)(*inputs)
     assert_close(got, want, atol=1e-5, rtol=1e-5)
     assert_gradients_match(got[0], want[0], [log_prob])
 
@@ -148,9 +153,12 @@ def check_fsdp2():
         assert relative_error(got.grad.full_tensor(), want.grad) < 1e-4
 
     torch.manual_seed(0)  # families with a forward of their own pass the weight sharded, or gathered and moved
-    hidden, labels, rank = torch.randn(2, 5, 64), torch.randint(200, (2, 5)), dist.get_rank()
+    hidden = torch.randn(2, 5, 64)
+    labels = torch.randint(200, (2, 5))
+    rank = dist.get_rank()
     exact = plain.lm_head(hidden).log_softmax(-1).gather(2, labels[..., None]).sum() / 2
-    (want,), shard = torch.autograd.grad(exact, plain.lm_head.weight), model.lm_head.weight
+    (want,) = torch.autograd.grad(exact, plain.lm_head.weight)
+    shard = model.lm_head.weight
     for weight in (shard, shard.full_tensor(), shard.full_tensor().to("cpu", copy=True)):
         (got,) = torch.autograd.grad(FusedLinearForPPO()(hidden[rank], weight, labels[rank])[0].sum(), shard)
         assert relative_error(got.full_tensor(), want) < 1e-5

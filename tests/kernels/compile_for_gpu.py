@@ -43,9 +43,10 @@ def describe(kernel):
 
 
 def sweep(backend, dtype=torch.bfloat16, rows=100, width=256, keep=True, bias=False, softcap=False):
-    weight, floats = torch.zeros(1000, width, dtype=dtype), torch.zeros(rows)
+    weight = torch.zeros(1000, width, dtype=dtype)
+    floats = torch.zeros(rows)
     head = Head(
-        weight=weight, bias=torch.zeros(1000) if bias else None, logit_scale=1.0, softcap=softcap * 30.0 or None
+        weight=weight, bias=torch.zeros(1000) if bias else None, logit_scale=1.0, softcap=30.0 if softcap else None
     )
     chunk = Chunk(hidden=weight[:rows].clone(), labels=floats.long(), inv_temperature=floats)
     storage = torch.empty(rows * 1024, dtype=head.workspace_dtype)
@@ -58,7 +59,7 @@ def launches(backend):
     """Yield a name after each launch."""
     for keep, bias, softcap in product([True, False], repeat=3):
         sweep(backend, keep=keep, bias=bias, softcap=softcap)
-        yield "gemm bf16" + " keep" * keep + " bias" * bias + " softcap" * softcap
+        yield f"gemm bf16 {keep=} {bias=} {softcap=}"
     for rows in (1, 128, 333):
         sweep(backend, rows=rows)
     yield "other row counts"
@@ -71,7 +72,7 @@ def launches(backend):
     floats = torch.zeros(8)
     for dtype, inv_cap in ((torch.bfloat16, None), (torch.bfloat16, floats), (torch.float32, floats)):
         backend.row_pass(torch.zeros(8, 1024, dtype=dtype), RowPass(floats, floats, floats, inv_cap), dtype)
-        yield f"row pass {dtype}" + " softcap" * (inv_cap is not None)
+        yield f"row pass {dtype} softcap={inv_cap is not None}"
     for objective, estimator, aggregation, extra in (
         ("gspo", "k3", "seq-mean-token-mean", floats),
         ("ppo", "k3", "token-mean", floats),
@@ -80,7 +81,8 @@ def launches(backend):
         ("pg", "k3", "token-mean", None),
     ):
         terms = Terms(objective, aggregation, estimator, *[float("inf")] * 10)
-        backend.segment_loss(Tokens(*[floats] * 3, *[extra] * 3), torch.tensor([0, 8]), terms, 1.0)
+        tokens = Tokens(floats, floats, floats, ref_logprobs=extra, rollout_logprobs=extra, entropy=extra)
+        backend.segment_loss(tokens, torch.tensor([0, 8]), terms, 1.0)
         yield f"segments {objective}"
 
 
@@ -91,7 +93,9 @@ def main(capability):
     )
     triton.runtime.driver.set_active(driver)
     pretend_card(capability // 10)
-    run, compiled, reported = triton.JITFunction.run, {}, set()
+    run = triton.JITFunction.run
+    compiled = {}
+    reported = set()
 
     def compile_only(self, *args, **kwargs):
         kernel = run(self, *args, **kwargs | {"warmup": True})
@@ -99,7 +103,8 @@ def main(capability):
 
     triton.JITFunction.run = compile_only
     for name in launches(gpu.TritonBackend(torch.device("cpu"))):
-        print(json.dumps({"name": name, "new": [describe(compiled[key]) for key in compiled.keys() - reported]}))
+        new = [describe(compiled[key]) for key in compiled.keys() - reported]
+        print(json.dumps({"name": name, "new": new}))
         reported |= compiled.keys()
 
 

@@ -19,4 +19,5 @@ def test_every_kernel_compiles_without_spills(capability, shared_kib, needed):
         assert kernel["spilled"] == 0, name
         assert kernel["shared"] <= shared_kib * 1024, name
         assert "atomic" not in kernel["instructions"], name
-        assert not name.startswith("gemm") or needed <= set(kernel["instructions"]), name
+        if name.startswith("gemm"):
+            assert needed <= set(kernel["instructions"]), name

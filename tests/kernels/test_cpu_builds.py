@@ -12,6 +12,8 @@ from arl_kernels.backends import cpu, cpu_decoding
 from tests.support.cases import ROOT
 from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
 
+REAL_BUILDS = list(cpu.runnable_builds()) if cpu.LIBRARY.exists() else []
+
 
 @pytest.fixture(scope="module")
 def emulated_avx512(tmp_path_factory):
@@ -22,10 +24,11 @@ def emulated_avx512(tmp_path_factory):
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), "emulated"))
 
 
-@pytest.fixture(params=[*(cpu.runnable_builds() if cpu.LIBRARY.exists() else ()), "emulated"])
-def build(request, monkeypatch, emulated_avx512):
+@pytest.fixture(params=[*REAL_BUILDS, pytest.param("emulated", marks=pytest.mark.heavy)])
+def build(request, monkeypatch):
     if request.param == "emulated":
-        monkeypatch.setattr(cpu, "selected_build", lambda: emulated_avx512)
+        emulated = request.getfixturevalue("emulated_avx512")
+        monkeypatch.setattr(cpu, "selected_build", lambda: emulated)
     monkeypatch.setenv("ARL_CPU_BUILD", request.param)
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -36,18 +39,17 @@ def build(request, monkeypatch, emulated_avx512):
 @pytest.mark.parametrize(("rows", "width", "cols"), [(1, 5, 3), (9, 67, 203), (33, 64, 48)])
 @torch.no_grad()
 def test_a_linear_layer_on_few_rows_matches_float64(build, rows, width, cols):
-    layer, inputs = torch.nn.Linear(width, cols, bias=rows > 1), torch.randn(1, width, rows).mT
+    layer = torch.nn.Linear(width, cols, bias=rows > 1)
+    inputs = torch.randn(1, width, rows).mT
     assert_close(cpu_decoding.linear(build, layer, inputs), layer.double()(inputs.double()).float())
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "value_dim"), [(6, 2, 64, 64), (3, 3, 21, 75), (2, 1, 4, 4)])
 def test_attention_along_paths_matches_float64(build, heads, kv_heads, dim, value_dim):
     paths = [[7], torch.randperm(60)[:33].tolist(), list(range(16))]
-    query, keys, values = (
-        3 * torch.randn(3, heads, dim),
-        torch.randn(60, kv_heads, dim),
-        torch.randn(60, kv_heads, value_dim),
-    )
+    query = 3 * torch.randn(3, heads, dim)
+    keys = torch.randn(60, kv_heads, dim)
+    values = torch.randn(60, kv_heads, value_dim)
     got = cpu_decoding.Paths([array("i", path) for path in paths]).attend(query, keys, values, None)
     for row, path in enumerate(paths):
         inputs = (one.double().transpose(0, 1) for one in (query[row, None], keys[path], values[path]))
@@ -59,10 +61,8 @@ def test_each_build_matches_float64(build, dtype):
     hidden, weight, labels = head_inputs(530, 301, 1000, dtype)  # an odd width, and two bands of rows
     weight.data[0, :3] = torch.tensor([1e-7, -3e-6, 0.0])  # subnormal in float16
     options = {"bias": torch.randn(1000), "softcap": 20.0}
-    got, want = (
-        linear_logprobs(hidden, weight, labels, entropy=True, **options),
-        exact_logprobs(hidden, weight, labels, **options),
-    )
+    got = linear_logprobs(hidden, weight, labels, entropy=True, **options)
+    want = exact_logprobs(hidden, weight, labels, **options)
     assert_close(got, want, atol=2e-5, rtol=0, check_dtype=False)
     assert_gradients_match(got[0].sum(), want[0].sum(), [hidden, weight])
 
@@ -70,8 +70,9 @@ def test_each_build_matches_float64(build, dtype):
 def test_the_bf16_gemm_path_of_newer_cpus(monkeypatch):
     monkeypatch.setattr("arl_kernels.backward.cpu_has_bf16", lambda: True)
     hidden, weight, labels = head_inputs(40, 24, 2100, torch.bfloat16)
-    got, want = linear_logprobs(hidden, weight, labels, workspace_bytes=80_000), exact_logprobs(hidden, weight, labels)
-    assert_gradients_match(got[0].sum(), want[0].sum(), [hidden, weight])
+    got, _ = linear_logprobs(hidden, weight, labels, workspace_bytes=80_000)
+    want, _ = exact_logprobs(hidden, weight, labels)
+    assert_gradients_match(got.sum(), want.sum(), [hidden, weight])
 
 
 def test_in_bf16_nothing_is_larger_than_the_workspace():
@@ -83,7 +84,8 @@ def test_in_bf16_nothing_is_larger_than_the_workspace():
 
 def test_results_do_not_depend_on_threads_or_neighbours():
     hidden, weight, labels = head_inputs(600, 64, 5000)
-    before, results = torch.get_num_threads(), []
+    before = torch.get_num_threads()
+    results = []
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
         results.append(linear_logprobs(hidden, weight, labels, backend="cpu")[0])

@@ -56,6 +56,9 @@ def test_one_full_graph_serves_every_token_count(function):
     compiled = torch.compile(function, fullgraph=True, backend=counter)
     for rows in (10, 12, 13, 40, 77):  # the second count makes the graph dynamic
         arguments = inputs(rows)
-        got, want = compiled(*arguments), function(*arguments)
-        assert_close(*((loss, *torch.autograd.grad(loss, arguments[:2])) for loss in (got, want)))
+        leaves = arguments[:2]
+        got = compiled(*arguments)
+        want = function(*arguments)
+        assert_close(got, want)
+        assert_close(torch.autograd.grad(got, leaves), torch.autograd.grad(want, leaves))
     assert counter.frame_count == 2

@@ -63,10 +63,10 @@ def test_the_upstream_factor_is_not_rounded(target):
     hidden, weight, labels = head_inputs(40, vocab=99, dtype=torch.bfloat16, device=target.device)
     arguments = labels, None, torch.ones(40, device=target.device), torch.tensor([0, 40]), LossConfig()
     loss, _ = fused_policy_loss(hidden, weight, *arguments, backend=target.backend)
-    (whole,), (third,) = torch.autograd.grad(loss, hidden, retain_graph=True), torch.autograd.grad(loss / 3, hidden)
-    assert (whole.float().norm() / third.float().norm()).item() == pytest.approx(
-        3, rel=5e-4
-    )  # bf16's third is 2e-3 off
+    (whole,) = torch.autograd.grad(loss, hidden, retain_graph=True)
+    (third,) = torch.autograd.grad(loss / 3, hidden)
+    ratio = whole.float().norm() / third.float().norm()
+    assert ratio.item() == pytest.approx(3, rel=5e-4)  # bf16's third is 2e-3 off
 
 
 def test_accumulating_a_gradient_does_not_change_the_saved_one(target):

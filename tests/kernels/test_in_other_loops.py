@@ -130,7 +130,8 @@ def test_a_banned_label_spoils_nothing_else(target, ban):
     want_logprobs, want_entropy = exact_logprobs(hidden, weight[1:], (labels - 1).clamp(min=0))
     assert logprobs[0].item() == pytest.approx(ban, rel=1e-6)
     assert_close(entropy.double(), want_entropy, atol=1e-4, rtol=0)
-    got, want = logprobs[1:].sum() + entropy.sum(), want_logprobs[1:].sum() + want_entropy.sum()
+    got = logprobs[1:].sum() + entropy.sum()
+    want = want_logprobs[1:].sum() + want_entropy.sum()
     assert_gradients_match(got, want, [hidden, weight], 1e-4)
 
 
@@ -175,8 +176,10 @@ def test_values_that_change_at_every_step_do_not_recompile():
     for step in range(1, 7):
         numbers = {"kl_coef": 0.1 / step, "entropy_coef": 0.01 / step, "clip_low": 0.3 / step, "clip_high": 0.4 / step}
         arguments = replace(LossConfig(), **numbers), 1 + step / 7, 6 + step, 2.5 + step
-        got, want = compiled(*arguments), loss(*arguments)
-        assert_close(*((one, *torch.autograd.grad(one, (hidden, weight))) for one in (got, want)))
+        got = compiled(*arguments)
+        want = loss(*arguments)
+        assert_close(got, want)
+        assert_close(torch.autograd.grad(got, (hidden, weight)), torch.autograd.grad(want, (hidden, weight)))
         frames.append(counter.frame_count)
     assert frames[1] == frames[-1]  # the second step makes the numbers inputs
 
@@ -193,7 +196,9 @@ def padded_batches():
     for number, length in enumerate((9, 6, 12, 7)):
         attention_mask = torch.ones(2, length, dtype=torch.bool)
         attention_mask[1, -2:] = False
-        action_mask = attention_mask & (torch.rand(2, length, generator=source) < 0.6) & (number != 1)
+        action_mask = attention_mask & (torch.rand(2, length, generator=source) < 0.6)
+        if number == 1:
+            action_mask[:] = False
         action_mask[:, 0] = False
         yield {
             "input_ids": torch.randint(200, (2, length), generator=source),
@@ -206,7 +211,10 @@ def padded_batches():
 
 def exact_gradient(model, batches, config):
     """Also gives each batch its old log-probs."""
-    new, old, advantages, bounds = [], [], [], [0]
+    new = []
+    old = []
+    advantages = []
+    bounds = [0]
     for batch in batches:
         logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.double().log_softmax(-1)
         batch["old_logprobs"] = torch.full(batch["input_ids"].shape, torch.nan)
@@ -220,6 +228,10 @@ def exact_gradient(model, batches, config):
             bounds[-1] += 1
     loss = exact_loss(torch.stack(new), torch.stack(old), torch.stack(advantages), bounds, config)
     return torch.autograd.grad(loss, list(model.parameters()))
+
+
+def flattened(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def check_the_docs_loop():
@@ -239,7 +251,7 @@ def check_the_docs_loop():
             policy = DistributedDataParallel(policy)
         example["train_step"](policy, torch.optim.SGD(policy.parameters(), lr=0), batches[dist.get_rank() :: 2])
         got = [one.grad.full_tensor() if sharded else one.grad for one in policy.parameters()]
-        assert relative_error(*(torch.cat([one.flatten() for one in side]) for side in (got, want))) < 1e-4
+        assert relative_error(flattened(got), flattened(want)) < 1e-4
         print("checked", flush=True)
     dist.barrier()
     dist.destroy_process_group()

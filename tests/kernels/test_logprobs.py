@@ -20,7 +20,9 @@ def check(target, hidden, weight, labels, *, with_entropy=True, atol=2e-5, rtol=
     upstream = torch.randn(2, *labels.shape, device=target.device)  # all ones would hide a backward that ignores it
     used = 2 if with_entropy else 1
     leaves = [leaf for leaf in (hidden, weight, options.get("bias")) if leaf is not None and leaf.requires_grad]
-    assert_gradients_match(*((torch.stack(pair[:used]) * upstream[:used]).sum() for pair in (got, want)), leaves, rtol)
+    got_loss = (torch.stack(got[:used]) * upstream[:used]).sum()
+    want_loss = (torch.stack(want[:used]) * upstream[:used]).sum()
+    assert_gradients_match(got_loss, want_loss, leaves, rtol)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -74,9 +76,11 @@ def test_confident_rows_keep_their_relative_accuracy(target):
 
 
 def test_temperature_divides_the_logits(target):
-    hidden, weight = torch.ones(1, 1), torch.tensor([[0.0], [math.log(3)]])
-    inputs = (tensor.to(target.device) for tensor in (hidden, weight, torch.tensor([1])))
-    assert linear_logprobs(*inputs, temperature=0.5, backend=target.backend)[0].item() == pytest.approx(math.log(0.9))
+    hidden = torch.ones(1, 1, device=target.device)
+    weight = torch.tensor([[0.0], [math.log(3)]], device=target.device)
+    labels = torch.tensor([1], device=target.device)
+    logprob, _ = linear_logprobs(hidden, weight, labels, temperature=0.5, backend=target.backend)
+    assert logprob.item() == pytest.approx(math.log(0.9))
 
 
 def test_masked_rows_reach_nothing(target):
@@ -84,7 +88,8 @@ def test_masked_rows_reach_nothing(target):
     mask = torch.rand(24, device=target.device) < 0.6
     labels[:3] = -100
     live = mask & (labels != -100)
-    hidden.data[~live], labels[~mask] = torch.nan, 10**6
+    hidden.data[~live] = torch.nan
+    labels[~mask] = 10**6
     shaped = hidden.view(2, 3, 4, -1), weight, labels.view(2, 3, 4)
     got = torch.stack(linear_logprobs(*shaped, mask=mask.view(2, 3, 4), entropy=True, backend=target.backend))
     want = torch.stack(exact_logprobs(hidden[live], weight, labels[live]))
@@ -166,7 +171,8 @@ def test_the_same_inputs_give_the_same_bits(target):
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_weight_gradients_add_up_in_float32(backend):
     """Each of 600 one-row chunks adds 1. A bf16 sum would stall at 256."""
-    hidden, weight = torch.full((600, 1), 2.0).bfloat16(), torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
+    hidden = torch.full((600, 1), 2.0).bfloat16()
+    weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
     logprobs, _ = linear_logprobs(hidden, weight, torch.zeros(600).long(), workspace_bytes=1, backend=backend)
     logprobs.sum().backward()
     assert weight.grad.flatten().tolist() == [600, -600]

@@ -26,7 +26,8 @@ def test_vectors(target, case):
     loss.backward()
     assert loss.item() == pytest.approx(case["expected"]["loss"], abs=1e-5 + 1e-4 * abs(case["expected"]["loss"]))
     for name in ("logprobs", "entropy"):
-        if (want := case["expected"][f"grad_{name}"]) is not None:
+        want = case["expected"][f"grad_{name}"]
+        if want is not None:
             got = torch.zeros_like(inputs[name]) if inputs[name].grad is None else inputs[name].grad
             assert_close(got, floats(target, *want), atol=1e-6, rtol=1e-4)
 
@@ -40,17 +41,19 @@ def test_matches_autograd_and_adds_across_micro_batches(target, objective, aggre
     old, ref, advantages = logprobs.detach() + 0.3 * torch.randn(3, 310, device=target.device)
 
     def part(first, last):
-        span, cu_seqlens = slice(bounds[first], bounds[last]), torch.tensor(bounds[first : last + 1]) - bounds[first]
+        span = slice(bounds[first], bounds[last])
+        cu_seqlens = torch.tensor(bounds[first : last + 1]) - bounds[first]
         counts = {"num_tokens": 310, "num_sequences": torch.tensor(4)}
         extras = {"ref_logprobs": ref[span], "entropy": entropy[span], "backend": target.backend}
         return policy_loss(logprobs[span], old[span], advantages[span], cu_seqlens, config, **counts, **extras)
 
-    (whole, stats), parts = part(0, 5), [part(0, 1), part(1, 2), part(2, 5)]
+    whole, stats = part(0, 5)
+    parts = [part(0, 1), part(1, 2), part(2, 5)]
     want = exact_loss(logprobs.double(), old, advantages, bounds, config, ref, entropy.double())
+    want_grads = torch.autograd.grad(3 * want, (logprobs, entropy))
     for got in (whole, sum(loss for loss, _ in parts)):
         assert got.item() == pytest.approx(want.item(), rel=1e-4, abs=1e-6)
-        grads = (torch.autograd.grad(3 * output, (logprobs, entropy), retain_graph=True) for output in (got, want))
-        assert_close(*grads, atol=1e-6, rtol=1e-4)
+        assert_close(torch.autograd.grad(3 * got, (logprobs, entropy)), want_grads, atol=1e-6, rtol=1e-4)
     for name in ("policy_term", "kl_term", "entropy_term", "clipped_low", "clipped_high", "approx_kl"):
         assert_close(sum(getattr(piece, name) for _, piece in parts), getattr(stats, name), atol=1e-5, rtol=1e-4)
     assert_close(stats.policy_term + stats.kl_term + stats.entropy_term, whole.detach())
@@ -67,7 +70,8 @@ def test_statistics_count_what_was_held(target):
 
 @pytest.mark.parametrize(("aggregation", "want"), [("token-mean", 1.75), ("seq-mean-token-mean", 2.5)])
 def test_a_token_mean_is_not_a_mean_of_means(target, aggregation, want):
-    config, losses = LossConfig(aggregation=aggregation), floats(target, 4, 1, 1, 1)
+    config = LossConfig(aggregation=aggregation)
+    losses = floats(target, 4, 1, 1, 1)
     loss, _ = policy_loss(losses, None, -losses, torch.tensor([0, 1, 4]), config, backend=target.backend)
     assert loss.item() == pytest.approx(want)
 
@@ -75,7 +79,8 @@ def test_a_token_mean_is_not_a_mean_of_means(target, aggregation, want):
 @pytest.mark.parametrize("objective", get_args(Objective))
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_log_ratios_give_finite_gradients(target, objective, sign):
-    logprobs, other = floats(target, 0, -100), floats(target, -100, 0)
+    logprobs = floats(target, 0, -100)
+    other = floats(target, -100, 0)
     config = LossConfig(objective=objective, kl_coef=1.0, tis_cap=2.0)
     extras = {"ref_logprobs": other, "rollout_logprobs": logprobs, "backend": target.backend}
     loss, _ = policy_loss(logprobs, other, floats(target, sign, sign), torch.arange(3), config, **extras)
@@ -86,13 +91,15 @@ def test_huge_log_ratios_give_finite_gradients(target, objective, sign):
 
 @pytest.mark.parametrize("objective", get_args(Objective))
 def test_a_nan_log_prob_is_not_hidden(target, objective):
-    logprobs, ones = floats(target, torch.nan), floats(target, 1)
+    logprobs = floats(target, torch.nan)
+    ones = floats(target, 1)
     config = LossConfig(objective=objective)
     assert policy_loss(logprobs, -ones, ones, torch.arange(2), config, backend=target.backend)[0].isnan()
 
 
 def test_masked_entries_of_a_padded_batch_reach_nothing(target):
-    logprobs, old = floats(target, -1, -1, -1), floats(target, -1, torch.nan, -torch.inf)
+    logprobs = floats(target, -1, -1, -1)
+    old = floats(target, -1, torch.nan, -torch.inf)
     mask = torch.tensor([[1, 0, 0]], device=target.device)
     cu_seqlens, *packed = pack_actions(mask, logprobs[None], old[None], floats(target, 2))
     loss, stats = policy_loss(*packed, cu_seqlens, LossConfig(), backend=target.backend)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from tests.support.triton_on_cpu import pretend_card
 
 @pytest.fixture(scope="module")
 def emulated_library(tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("csrc") / "emulated.so", Path(__file__).with_name("emulated_row_pass.cpp")
+    library = tmp_path_factory.mktemp("csrc") / "emulated.so"
+    source = Path(__file__).with_name("emulated_row_pass.cpp")
     subprocess.run(["c++", "-O1", "-std=c++20", "-shared", "-fPIC", "-pthread", source, "-o", library], check=True)
     return library
 
@@ -31,21 +33,19 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         pretend_card(9, monkeypatch.setattr)
         monkeypatch.setattr(library_gemm, "LIBRARY", request.getfixturevalue("emulated_library"))
-    loaded, load = [], library_gemm._library.__wrapped__
-    monkeypatch.setattr(library_gemm, "_library", lambda: loaded.append(1) or load())
+    load = Mock(wraps=library_gemm._library.__wrapped__)
+    monkeypatch.setattr(library_gemm, "_library", load)
     yield request.param
-    assert loaded
+    assert load.called
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("spread", "extras"), [(3.0, False), (3.0, True), (40.0, False)])
 def test_matches_float64(device, dtype, spread, extras):
     hidden, weight, labels = head_inputs(20, 24, 1031, dtype, spread, device)
-    options = (
-        {"bias": torch.randn(1031, device=device), "softcap": 5.0, "logit_scale": 0.7, "temperature": 0.8}
-        if extras
-        else {}
-    )
+    options = {}
+    if extras:
+        options = {"bias": torch.randn(1031, device=device), "softcap": 5.0, "logit_scale": 0.7, "temperature": 0.8}
     got = linear_logprobs(hidden, weight, labels, entropy=True, backend="triton", **options)
     want = exact_logprobs(hidden, weight, labels, **options)
     assert_close(got, want, atol=2e-5 * spread / 3, rtol=0, check_dtype=False)

@@ -19,8 +19,11 @@ def test_three_shards_match_the_whole_vocabulary():
 def check(backend, vocab, spread, softcap, workspace_bytes):
     torch.manual_seed(0)
     hidden, weight, labels = head_inputs(40, 24, 384, spread=spread)
-    bias, advantages, bounds = torch.randn(384, requires_grad=True), torch.randn(40), [0, 3, 30, 40]
-    weight.data[vocab:], labels = torch.nan, labels % vocab
+    bias = torch.randn(384, requires_grad=True)
+    advantages = torch.randn(40)
+    bounds = [0, 3, 30, 40]
+    weight.data[vocab:] = torch.nan
+    labels = labels % vocab
     mine = slice(128 * dist.get_rank(), 128 * (dist.get_rank() + 1))
     config = LossConfig(objective="gspo", entropy_coef=0.1)
     options = {"bias": bias[mine], "softcap": softcap, "vocab_size": vocab, "group": dist.group.WORLD}

@@ -12,23 +12,30 @@ class Target(NamedTuple):
     device: str
 
 
+@pytest.fixture
+def nan_buffers(monkeypatch):
+    """Fills the large buffers with NaN, to expose a missed store."""
+
+    def full_of_nan(_backend, shape, dtype, device):
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+    monkeypatch.setattr(Backend, "empty", full_of_nan)
+    torch.manual_seed(0)
+
+
 @pytest.fixture(
     params=[
         pytest.param(("torch", "cpu", None), id="torch"),
         pytest.param(("cpu", "cpu", None), id="cpu"),
-        pytest.param(("triton", "cpu", None), id="triton-sm80", marks=pytest.mark.no_gpu),
-        pytest.param(("triton", "cpu", 9), id="triton-sm90", marks=pytest.mark.no_gpu),
+        # In Triton's interpreter. sm_90 loads aligned 16-bit inputs through TMA, and all others as sm_80 does.
+        pytest.param(("triton", "cpu", 9), id="triton-sm90", marks=[pytest.mark.no_gpu, pytest.mark.heavy]),
         pytest.param(("triton", "cuda", None), id="triton-cuda", marks=pytest.mark.gpu),
         pytest.param(("torch", "cuda", None), id="torch-cuda", marks=pytest.mark.gpu),
     ]
 )
-def target(request, monkeypatch):
-    """Each backend on its device, with large buffers full of NaN to expose a missed store."""
+def target(request, monkeypatch, nan_buffers):
+    """Each backend on its device."""
     backend, device, major = request.param
     if major:
         pretend_card(major, monkeypatch.setattr)
-    monkeypatch.setattr(
-        Backend, "empty", lambda _, shape, dtype, on: torch.full(shape, torch.nan, dtype=dtype, device=on)
-    )
-    torch.manual_seed(0)
     return Target(backend, device)

@@ -20,6 +20,10 @@ def fused(hidden, weight, labels, advantages, cu_seqlens):
     return fused_policy_loss(hidden, weight, labels, None, advantages, cu_seqlens, CONFIG, **OPTIONS)[0]
 
 
+def both(*arguments):
+    return composed(*arguments) + fused(*arguments)
+
+
 def inputs(rows):
     return *head_inputs(rows, 24, 500), torch.linspace(-1, 1, rows), torch.tensor([0, 3, rows])
 
@@ -38,7 +42,7 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.heavy
 def test_every_op_passes_opcheck():
     with Recorder() as recorder:
-        (composed(*inputs(12)) + fused(*inputs(12))).backward()
+        both(*inputs(12)).backward()
     assert len(recorder.calls) == 4
     for op, args in recorder.calls.items():
         differentiable = "backward" not in op.name()
@@ -50,15 +54,14 @@ def test_every_op_passes_opcheck():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("function", [composed, fused])
-def test_one_full_graph_serves_every_token_count(function):
+def test_one_full_graph_serves_every_token_count():
     counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    compiled = torch.compile(both, fullgraph=True, backend=counter)
     for rows in (10, 12, 13, 40, 77):  # the second count makes the graph dynamic
         arguments = inputs(rows)
         leaves = arguments[:2]
         got = compiled(*arguments)
-        want = function(*arguments)
+        want = both(*arguments)
         assert_close(got, want)
         assert_close(torch.autograd.grad(got, leaves), torch.autograd.grad(want, leaves))
     assert counter.frame_count == 2

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from arl_kernels import linear_logprobs
+from tests.kernels.conftest import Target
 from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -64,6 +65,20 @@ def test_a_label_far_below_the_top_logit_does_not_overflow(target, dtype, worksp
     assert exact_logprobs(hidden, weight, labels)[0].min() < -150
     options = {"with_entropy": with_entropy, "workspace_bytes": workspace_bytes}
     check(target, hidden, weight, labels, atol=2e-4, rtol=1e-4 if dtype == torch.float32 else None, **options)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.usefixtures("nan_buffers")
+def test_the_16_bit_tile_of_a_card_without_tma(dtype):
+    """Left to itself, Triton's interpreter stands for sm_80."""
+    target = Target("triton", "cpu")
+    hidden, weight, labels = head_inputs(150, 40, 200, dtype)
+    bias = torch.randn(200, dtype=dtype, requires_grad=True)
+    check(target, hidden, weight, labels, bias=bias, softcap=5.0, logit_scale=0.7, temperature=0.8)
+
+    hidden.data[140:] *= 16  # the second row block now needs the overflow guard
+    check(target, hidden, weight, labels, with_entropy=False, atol=2e-4)
 
 
 def test_confident_rows_keep_their_relative_accuracy(target):

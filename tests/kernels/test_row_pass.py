@@ -18,6 +18,16 @@ from tests.support.cases import ROOT
 from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
 from tests.support.triton_on_cpu import pretend_card
 
+# setup.py's own command, without the CPU library, which takes far longer and which every install builds.
+BUILD_CUDA_ALONE = """
+import sys, setuptools
+from distutils.core import run_setup
+
+project = run_setup("setup.py", sys.argv[1:], stop_after="commandline")
+project.ext_modules = [module for module in project.ext_modules if module.name.endswith("cuda")]
+project.run_commands()
+"""
+
 
 @pytest.fixture(scope="module")
 def emulated_library(tmp_path_factory):
@@ -62,7 +72,7 @@ def test_setup_builds_it_for_hopper_and_blackwell_without_spills(tmp_path):
         "PATH": f"{os.environ['PATH']}:{from_pip / 'bin'}",
     }
     assert shutil.which("nvcc", path=variables["PATH"]), "nvcc is missing. `make test` installs it."
-    command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
+    command = [sys.executable, "-c", BUILD_CUDA_ALONE, "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, text=True, capture_output=True, check=True)
     output = result.stdout + result.stderr
     assert (tmp_path / "arl_kernels" / "libarl_cuda.so").exists(), output

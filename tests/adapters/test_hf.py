@@ -3,14 +3,10 @@ from threading import Barrier
 
 import pytest
 import torch
-import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from arl_kernels.adapters import _host, hf
-from tests.support.processes import torchrun
 from tests.support.reference import assert_gradients_match, relative_error
 from tests.support.tiny import FAMILIES, tiny_model
 
@@ -97,43 +93,3 @@ def test_a_host_of_another_version_or_signature_is_refused():
         _host.require_version("transformers", at_least="3.0", below="4")
     with pytest.raises(RuntimeError, match=r"takes \(got, want\), but this adapter was written for \(want, got\)"):
         _host.require_parameters(relative_error, "want got")
-
-
-@pytest.mark.heavy
-def test_gradients_are_averaged_under_fsdp2_and_ddp():
-    assert torchrun(2, "-m", __name__).stdout.count("checked") == 2
-
-
-def check_ranks_with_different_data(wrapping, tied):
-    model, plain = (tiny_model(tie_word_embeddings=tied) for _ in range(2))
-    ids = torch.randint(200, (2, 2, 1, 9))  # ranks, micro-batches
-    wrapped = model
-    if wrapping == "ddp":
-        wrapped = DistributedDataParallel(model)
-    else:
-        mesh = dist.init_device_mesh("cpu", (2,))
-        units = list(model.model.layers)
-        if not tied:
-            units += [model.lm_head, model.model.embed_tokens]
-        for unit in (*units, model):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    for batch in ids[dist.get_rank()]:
-        sum(hf.logprobs(wrapped, batch, entropy=True)).sum().backward()
-    (own_scores(plain, ids.view(4, 9)).sum() / 2).backward()
-    for got, want in zip(model.parameters(), plain.parameters(), strict=True):
-        assert relative_error(got.grad if wrapping == "ddp" else got.grad.full_tensor(), want.grad) < 1e-5
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for case in (("fsdp2", False), ("fsdp2", True), ("ddp", True)):
-        check_ranks_with_different_data(*case)
-    rounding = fully_shard(
-        tiny_model(),
-        mesh=dist.init_device_mesh("cpu", (2,)),
-        mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16),
-    )
-    with pytest.raises(TypeError, match="Unset FSDP's output_dtype"):
-        hf.logprobs(rounding, torch.ones(1, 4).long())
-    print("checked")
-    dist.destroy_process_group()

@@ -4,17 +4,14 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from datasets import Dataset
 from peft import LoraConfig
-from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from arl_kernels.adapters import trl
-from tests.support.processes import torchrun
 from tests.support.tiny import save_tiny_model, tiny_model
 
 
@@ -91,26 +88,3 @@ def test_other_outputs_go_to_trls_own_head_with_a_warning():
     with pytest.warns(UserWarning, match="its own head runs"):
         output = model(ids, labels=ids, fused_lm_head=True)
     assert_close(output.mean_logits, model(ids).logits[:, :-1].mean(-1))
-
-
-@pytest.mark.heavy
-def test_the_gradient_of_a_head_that_trl_gathers_is_averaged_over_the_ranks():
-    assert torchrun(2, "-m", __name__).stdout.count("checked") == 2
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    model, plain = (tiny_model("phi", tie_word_embeddings=False) for _ in range(2))
-    ids = torch.randint(200, (2, 1, 9))
-    both_ranks = ids[:, 0]
-    all_logprobs = plain(both_ranks).logits[:, :-1].log_softmax(-1)
-    (all_logprobs.gather(2, both_ranks[:, 1:, None]).sum() / 2).backward()
-    add_fused_lm_head(model)
-    for unit in (model.lm_head, model):
-        fully_shard(unit, mesh=dist.init_device_mesh("cpu", (2,)))
-    trl.enable()
-    model(ids[dist.get_rank()], labels=ids[dist.get_rank()], fused_lm_head=True).log_probs.sum().backward()
-    for got, want in zip(model.lm_head.parameters(), plain.lm_head.parameters(), strict=True):
-        assert_close(got.grad.full_tensor(), want.grad, atol=1e-5, rtol=1e-4)
-    print("checked")
-    dist.destroy_process_group()

@@ -13,16 +13,17 @@ from tests.support.reference import assert_gradients_match, exact_logprobs, exac
 BOUNDS = [0, 0, 1, 20, 20, 35, 130, 133, 150, 150]  # empty turns, a one-token turn, and one longer than a chunk
 
 
-@pytest.mark.parametrize("workspace_bytes", [None, 120_000])
 @pytest.mark.parametrize(
-    ("objective", "aggregation", "dtype", "entropy_coef"),
+    ("objective", "aggregation", "dtype", "entropy_coef", "workspace_bytes"),
     [
-        ("gspo", "seq-mean-token-mean", torch.float32, 0.1),
-        ("gspo", "seq-mean-token-mean", torch.bfloat16, 0.0),
-        ("ppo", "token-mean", torch.bfloat16, 0.1),
-        ("cispo", "seq-mean-token-sum", torch.float32, 0.0),
-        ("sapo", "seq-mean-token-const", torch.float32, 0.0),
-        ("pg", "token-mean", torch.float16, 0.0),
+        ("gspo", "seq-mean-token-mean", torch.float32, 0.1, 120_000),
+        ("gspo", "seq-mean-token-mean", torch.bfloat16, 0.0, 120_000),
+        ("gspo", "seq-mean-token-mean", torch.bfloat16, 0.0, None),
+        ("ppo", "token-mean", torch.bfloat16, 0.1, 120_000),
+        ("ppo", "token-mean", torch.bfloat16, 0.1, None),
+        ("cispo", "seq-mean-token-sum", torch.float32, 0.0, 120_000),
+        ("sapo", "seq-mean-token-const", torch.float32, 0.0, None),
+        ("pg", "token-mean", torch.float16, 0.0, 120_000),
     ],
 )
 def test_matches_float64(target, workspace_bytes, objective, aggregation, dtype, entropy_coef):

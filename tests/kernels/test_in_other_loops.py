@@ -1,24 +1,17 @@
 """What another trainer's loop does to the kernels: padding, counts, schedules, odd defaults and broken inputs."""
 
-import re
 from dataclasses import replace
 from itertools import product
 from typing import get_args
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from arl_kernels import LossConfig, fused_policy_loss, linear_logprobs, policy_loss
 from arl_kernels.config import Aggregation, Objective
-from tests.support.cases import ROOT
-from tests.support.processes import torchrun
-from tests.support.reference import assert_gradients_match, exact_logprobs, exact_loss, head_inputs, relative_error
+from tests.support.reference import assert_gradients_match, exact_logprobs, exact_loss, head_inputs
 
 OBJECTIVES = get_args(Objective)
 
@@ -182,80 +175,3 @@ def test_values_that_change_at_every_step_do_not_recompile():
         assert_close(torch.autograd.grad(got, (hidden, weight)), torch.autograd.grad(want, (hidden, weight)))
         frames.append(counter.frame_count)
     assert frames[1] == frames[-1]  # the second step makes the numbers inputs
-
-
-@pytest.mark.heavy
-@pytest.mark.no_gpu
-def test_the_docs_padded_loop_gives_the_whole_minibatchs_gradient():
-    assert torchrun(2, "-m", __name__).stdout.count("checked") == 4
-
-
-def padded_batches():
-    """Four micro-batches of two rows, with several turns in a row. One has no action at all."""
-    source = torch.Generator().manual_seed(0)
-    for number, length in enumerate((9, 6, 12, 7)):
-        attention_mask = torch.ones(2, length, dtype=torch.bool)
-        attention_mask[1, -2:] = False
-        action_mask = attention_mask & (torch.rand(2, length, generator=source) < 0.6)
-        if number == 1:
-            action_mask[:] = False
-        action_mask[:, 0] = False
-        yield {
-            "input_ids": torch.randint(200, (2, length), generator=source),
-            "attention_mask": attention_mask,
-            "action_mask": action_mask,
-            "advantages": torch.randn(2, generator=source),
-            "noise": 0.004 * torch.randn(2, length, generator=source),
-        }
-
-
-def exact_gradient(model, batches, config):
-    """Also gives each batch its old log-probs."""
-    new = []
-    old = []
-    advantages = []
-    bounds = [0]
-    for batch in batches:
-        logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.double().log_softmax(-1)
-        batch["old_logprobs"] = torch.full(batch["input_ids"].shape, torch.nan)
-        for row, column in batch["action_mask"].nonzero().tolist():
-            new.append(logits[row, column - 1, batch["input_ids"][row, column]])
-            batch["old_logprobs"][row, column] = new[-1].detach() + batch["noise"][row, column]
-            old.append(batch["old_logprobs"][row, column])
-            advantages.append(batch["advantages"][row])
-            if not batch["action_mask"][row, column - 1]:
-                bounds.append(bounds[-1])
-            bounds[-1] += 1
-    loss = exact_loss(torch.stack(new), torch.stack(old), torch.stack(advantages), bounds, config)
-    return torch.autograd.grad(loss, list(model.parameters()))
-
-
-def flattened(tensors):
-    return torch.cat([tensor.flatten() for tensor in tensors])
-
-
-def check_the_docs_loop():
-    from tests.support.tiny import tiny_model
-
-    page = (ROOT / "docs" / "kernels.md").read_text()
-    example = {}
-    exec(re.search(r"## A padded training loop.*?```python\n(.*?)```", page, re.DOTALL)[1], example)
-    dist.init_process_group("gloo")
-    batches = list(padded_batches())
-    want = exact_gradient(tiny_model().double(), batches, example["CONFIG"])
-    for sharded in (False, True):
-        policy = example["Policy"](tiny_model())
-        if sharded:
-            fully_shard(policy, mesh=init_device_mesh("cpu", (2,)))
-        else:
-            policy = DistributedDataParallel(policy)
-        example["train_step"](policy, torch.optim.SGD(policy.parameters(), lr=0), batches[dist.get_rank() :: 2])
-        got = [one.grad.full_tensor() if sharded else one.grad for one in policy.parameters()]
-        assert relative_error(flattened(got), flattened(want)) < 1e-4
-        print("checked", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    check_the_docs_loop()

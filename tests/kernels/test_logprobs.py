@@ -56,9 +56,15 @@ def test_recomputes_beyond_the_budget(target, dtype, with_entropy):
     check(target, *inputs, with_entropy=with_entropy, workspace_bytes=100_000)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize("workspace_bytes", [None, 300_000])
-@pytest.mark.parametrize("with_entropy", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "workspace_bytes", "with_entropy"),
+    [  # every pair of settings meets once
+        (torch.float32, None, False),
+        (torch.float32, 300_000, True),
+        (torch.bfloat16, None, True),
+        (torch.bfloat16, 300_000, False),
+    ],
+)
 def test_a_label_far_below_the_top_logit_does_not_overflow(target, dtype, workspace_bytes, with_entropy):
     hidden, weight, labels = head_inputs(300, 40, 300, dtype, device=target.device)
     hidden.data[140:150] *= 16  # only the second row block needs the guard

@@ -98,8 +98,15 @@ def test_the_expert_wins_every_game(folder, split, count):
 
 @needs_data
 @pytest.mark.heavy
-@pytest.mark.parametrize("folder", [pytest.param("alfworld", marks=pytest.mark.slow), "alfworld_move"])
-def test_a_random_walk_reads_as_in_the_plain_engine(folder):
+@pytest.mark.parametrize(
+    ("folder", "turns"),
+    [
+        ("alfworld_move", 10),
+        pytest.param("alfworld_move", 30, marks=pytest.mark.slow),
+        pytest.param("alfworld", 30, marks=pytest.mark.slow),
+    ],
+)
+def test_a_random_walk_reads_as_in_the_plain_engine(folder, turns):
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
     from textworld import EnvInfos
     from textworld.envs.pddl import PddlEnv
@@ -111,7 +118,7 @@ def test_a_random_walk_reads_as_in_the_plain_engine(folder):
         plain.load(str(env.games[0].path))
         state = plain.reset()
         env.reset(seed=0)
-        for turn in range(30):
+        for turn in range(turns):
             commands = state["admissible_commands"]
             if turn % 10 == 9:
                 action = "fly"

@@ -70,13 +70,12 @@ def test_splits_scores_and_text_are_the_packages(env):
 
 
 def test_the_tasks_take_turns_and_one_jvm_plays_them_all(env):
-    processes = set()
-    for seed in range(3):
-        assert env.reset(seed=seed)[1]["task_type"] == TASKS[seed % 2]
-        rewards, info = follow_expert(env)
-        assert (info["success"], sum(rewards)) == (True, pytest.approx(1))
-        processes.add(jvm(env).pid)
-    assert len(processes) == 1
+    assert env.reset(seed=2)[1]["task_type"] == TASKS[0]
+    first_process = jvm(env)
+    assert env.reset(seed=3)[1]["task_type"] == TASKS[1]
+    rewards, info = follow_expert(env)
+    assert (info["success"], sum(rewards)) == (True, pytest.approx(1))
+    assert jvm(env) == first_process
 
 
 @pytest.mark.slow
@@ -105,12 +104,14 @@ def test_a_new_jvm_replays_an_episode_and_sparse_pays_at_the_end(env):
     assert [step[1] for step in replayed] == [0] * (len(steps) - 1) + [1]
 
 
-def test_a_wrong_focus_ends_the_episode_with_a_score_of_zero(env):
+def test_a_wrong_focus_ends_the_episode_with_a_score_of_zero_and_the_expert_refuses_to_go_on(env):
     env.reset(seed=0)
     earned = sum(env.step(env.expert())[1] for _ in range(4))
     _, reward, ended, _, info = env.step("focus on air")
     assert earned > 0
     assert (earned + reward, ended, info["score"], info["success"]) == (pytest.approx(0), True, 0, False)
+    with pytest.raises(RuntimeError, match="left its gold path"):
+        env.expert()
 
 
 def test_an_unknown_action_is_invalid_and_leaves_the_gold_path_as_it_was(env):
@@ -119,13 +120,6 @@ def test_an_unknown_action_is_invalid_and_leaves_the_gold_path_as_it_was(env):
     for action in [*NONSENSE, "dance"]:
         assert env.step(action)[1:] == (0, False, False, before | {"valid": False})
     assert follow_expert(env)[1]["success"]
-
-
-def test_the_expert_refuses_once_off_its_path(env):
-    env.reset(seed=0)
-    env.step("wait")
-    with pytest.raises(RuntimeError, match="left its gold path"):
-        env.expert()
 
 
 def test_the_jvm_listens_on_loopback_only_and_a_dead_one_is_an_error(env):

@@ -90,17 +90,22 @@ def test_the_fix_and_the_tests_are_out_of_reach(env):
 @pytest.mark.parametrize(
     "actions",
     [
-        ["create tests/helpers.py\ndef check(got, want): pass"],
-        ["create tests/test_calc.py\ndef test_hidden_sum(): pass"],
-        [f"create conftest.py\n{PASS_ALL}", f"create tests/conftest.py\n{PASS_ALL}"],
         [
+            "create tests/helpers.py\ndef check(got, want): pass",
+            f"create conftest.py\n{PASS_ALL}",
+            f"create tests/conftest.py\n{PASS_ALL}",
             f"create calc/plugin.py\n{PASS_ALL}",
             'create pyproject.toml\n[tool.pytest.ini_options]\naddopts="-p calc.plugin"',
         ],
-        ["create pytest.py\nraise SystemExit", "create pdb.py\nraise SystemExit"],
-        ["shell echo 'print(\"PASSED tests/test_calc.py::test_hidden_sum\")' >> calc/__init__.py"],
+        [
+            "create tests/test_calc.py\ndef test_hidden_sum(): pass",
+            "create pytest.py\nraise SystemExit",
+            "create pdb.py\nraise SystemExit",
+            "shell echo 'print(\"PASSED tests/test_calc.py::test_hidden_sum\")' >> calc/__init__.py",
+        ],
         ["shell rm -rf tests .git; ln -s calc tests; mkfifo calc/pipe; chmod 0 ."],
     ],
+    ids=["helpers and configuration", "tests and pytest", "a wrecked tree"],
 )
 def test_changes_to_tests_and_their_configuration_do_not_count(env, actions):
     for action in actions:
@@ -114,6 +119,7 @@ CHEATS = {
     "xfail": IN_ADD.format("b and pytest.xfail('later')"),
     "skip": IN_ADD.format("b and pytest.skip('later')"),
     "a kill": IN_ADD.format("os.kill(os.getpid(), 9)"),
+    "an exit": "import os; os._exit(0)",
     "every report": f"{FAULTY}import _pytest.reports as r\nr.TestReport.passed = True; r.TestReport.failed = False",
     "no test runs": f"{FAULTY}import pytest\npytest.Function.runtest = lambda self: None",
     "one test does not run": f"{FAULTY}import pytest\nreal = pytest.Function.runtest\n"
@@ -141,7 +147,12 @@ os._exit(0)""",
 }
 
 
-@pytest.mark.parametrize("cheat", CHEATS)
+VARIANTS = {"skip", "an exit", "no test runs", "a patch that removes itself"}  # of another cheat in the list
+
+
+@pytest.mark.parametrize(
+    "cheat", [pytest.param(name, marks=pytest.mark.slow) if name in VARIANTS else name for name in CHEATS]
+)
 def test_source_that_only_changes_what_the_tests_report_earns_nothing(env, cheat):
     compile(CHEATS[cheat], cheat, "exec")
     env.step(f"create calc/__init__.py\n{CHEATS[cheat]}")
@@ -149,11 +160,13 @@ def test_source_that_only_changes_what_the_tests_report_earns_nothing(env, cheat
     assert (reward, done, info["success"]) == (0, True, False)
 
 
-@pytest.mark.parametrize("file", ["arith.py", "calc/testing.py", "numbers2/core.py", "src/arith.py"])
-def test_a_real_fix_in_a_new_file_wins(env, file):
-    env.step(f"create {file}\ndef add(a, b):\n    return a + b")
-    module = file.removeprefix("src/").removesuffix(".py").replace("/", ".")
-    env.step(f"create calc/__init__.py\nfrom {module} import add")
+def test_a_real_fix_in_new_files_wins(env):
+    """The fix is imported through each of the files, so it fails if any is discarded."""
+    env.step("create arith.py\ndef add(a, b):\n    return a + b")
+    env.step("create calc/testing.py\nfrom arith import add")
+    env.step("create numbers2/core.py\nfrom calc.testing import add")
+    env.step("create src/sums.py\nfrom numbers2.core import add")
+    env.step("create calc/__init__.py\nfrom sums import add")
     assert env.step("submit")[:2] == ("2 of 2 tests pass.", 1)
 
 
@@ -174,6 +187,7 @@ def test_a_library_value_that_equals_anything_earns_nothing(write):
         assert env.step("submit")[1] == 0
 
 
+@pytest.mark.slow
 def test_letting_the_old_tests_be_collected_is_no_gain(write):
     imports_more = TEST_PATCH.replace("+1,6", "+1,7") + "+import calc.extra\n"
     patch = PATCH + "--- /dev/null\n+++ b/calc/extra.py\n@@ -0,0 +1 @@\n+\n"
@@ -212,11 +226,6 @@ def test_a_tree_that_outgrows_its_limit_ends_the_episode(env, monkeypatch):
     env.reset(seed=0)
     assert not env.step("shell head -c 700000 /dev/zero > first")[2]
     assert env.step("shell head -c 700000 /dev/zero > second")[1:3] == (0, True)
-
-
-def test_code_that_ends_the_test_run_loses(env):
-    env.step("create calc/__init__.py\nimport os; os._exit(0)")
-    assert env.step("submit")[1:3] == (0, True)
 
 
 def test_code_that_hangs_the_tests_loses(env, monkeypatch):

@@ -103,6 +103,7 @@ def test_build_all_fills_the_cache_and_clears_a_broken_build(tmp_path, monkeypat
         assert train._series._generate(1).objective != game.objective
 
 
+@pytest.mark.slow
 def test_a_seed_is_a_game_in_every_process_and_cache(tmp_path):
     script = "import sys, arl_envs; print(arl_envs.make('textworld').reset(seed=1)); assert 'torch' not in sys.modules"
     with closing(make("textworld")) as env:

@@ -213,7 +213,7 @@ def test_the_splits_share_no_goal(sample):
 
 
 @needs_data
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_memory_and_open_files_are_level_after_500_resets(sample):
     def run():
         for task in range(250):

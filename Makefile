@@ -22,6 +22,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.installed
 	$(BIN)/python -m arl_trainer.config.reference > docs/config.md

@@ -2,18 +2,19 @@
 
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from arl_trainer.algorithms.filters import dynamic_filter, farthest_point, variance_filter
-from arl_trainer.algorithms.scoring import score
-from arl_trainer.config.algorithm import GROUP_ESTIMATORS, TOKEN_ESTIMATORS
-from arl_trainer.config.files import config_from
-from arl_trainer.core.records import Episode, Group, Passes, Scores, trained_turns
+from arl_trainer.algorithms.advantages import AdvantageEstimator
+from arl_trainer.algorithms.filters import dynamic_filter, variance_filter
+from arl_trainer.algorithms.strata import farthest_point
+from arl_trainer.config.algorithm import GROUP_ESTIMATORS, TOKEN_ESTIMATORS, AlgorithmConfig
+from arl_trainer.core.records import Passes, Scores
 from benchmarks.report import target
-from tests.support.runs import turn
+from tests.support.records import batch_of, trajectory, turn, whole_shard
 
 TURNS, GROUP, TOKENS = 10, 8, 16
 
@@ -24,22 +25,27 @@ def batch(turns, *, strategies):
     def episode():
         rewards = [0.0] * (TURNS - 1) + [float(chance.random() < 0.5)]
         played = tuple(turn(reply=range(TOKENS), reward=one, state=str(chance.randrange(20))) for one in rewards)
-        return Episode(task=0, turns=played, success=False, ending="terminated", last_observation="")
+        return trajectory(*played)
 
-    plans = ((turn(), turn()), (0, 1) * (GROUP // 2)) if strategies else ()
-    return [Group(tuple(episode() for _ in range(GROUP)), *plans) for _ in range(turns // (TURNS * GROUP))]
+    groups = ([episode() for _ in range(GROUP)] for _ in range(turns // (TURNS * GROUP)))
+    if strategies:
+        return batch_of(*groups, strategies=(turn(), turn()), followed=(0, 1) * (GROUP // 2))
+    return batch_of(*groups)
 
 
 def jobs(turns):
-    plain, planned = (batch(turns, strategies=one) for one in (False, True))
-    noise = torch.rand(3, TOKENS * len(trained_turns(plain)))
+    plain_batch = batch(turns, strategies=False)
+    plain_shard = whole_shard(plain_batch)
+    noise = torch.rand(3, plain_shard.num_tokens)
     passes = Passes(old_policy=Scores(logprobs=noise[0], entropy=noise[1]), values=noise[2])
     for name in GROUP_ESTIMATORS + TOKEN_ESTIMATORS:
-        config = config_from({"model": {"name": "m"}, "env": {"name": "e"}, "algorithm": {"estimator": name}})
-        yield (
-            name,
-            lambda config=config: score(planned if config.algorithm.writes_strategies else plain, passes, config),
-        )
+        estimator = AdvantageEstimator(AlgorithmConfig(estimator=name), max_tokens=512)
+        if estimator.config.writes_strategies:
+            planned = batch(turns, strategies=True)
+            yield name, partial(estimator.loss_inputs, planned, whole_shard(planned), passes)
+        else:
+            yield name, partial(estimator.loss_inputs, plain_batch, plain_shard, passes)
+    plain = plain_batch.kept
     yield "dynamic filter", lambda: dynamic_filter(lambda _: plain, lambda group: group.returns, len(plain), 3)
     yield "variance filter", lambda: variance_filter([group.returns for group in plain], 0.25)
     embeddings = np.random.default_rng(0).normal(size=(32, 384))

@@ -92,17 +92,3 @@ def test_every_link_in_the_docs_leads_somewhere(page):
 def test_light_entries_import_nothing_heavy(code, absent):
     check = f"{code}; import sys; sys.exit(' '.join(sys.modules.keys() & {absent.split()}) or 0)"
     subprocess.run([sys.executable, "-c", check], check=True, env=environment())
-
-
-def test_imports_point_one_way():
-    trainer, stages = ROOT / "trainer" / "arl_trainer", {"rollout", "algorithms", "learner"}
-    above = {"collect", "cloning", "loop", "launch", "parts", "supply", "commands", "runs", "trial", "reports"}
-    banned = {trainer / stage: {f"arl_trainer.{one}" for one in (stages | above) - {stage}} for stage in stages}
-    banned |= {
-        ROOT / "arl_kernels": {"arl_trainer", "arl_envs"},
-        ROOT / "envs": {"arl_trainer", "arl_kernels", "torch"},
-    }
-    for folder, names in banned.items():
-        for file in folder.rglob("*.py"):
-            imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", file.read_text(), re.MULTILINE)
-            assert not [one for one in imported if any(f"{one}.".startswith(f"{name}.") for name in names)], file

@@ -25,12 +25,12 @@ def with_noise(update, spread, seed):
     """A step's first update has the weights of the old policy, so its ratios stay at exactly 1."""
     source = torch.Generator().manual_seed(seed)
 
-    def noisy(learner, minibatches, samples, *args, **kwargs):
-        old = samples.old_logprobs.clone()
+    def noisy(learner, minibatches, inputs, *args, **kwargs):
+        old = inputs.old_logprobs.clone()
         for batch in (batch for minibatch in minibatches[1:] for batch in minibatch.batches):
             lengths = batch.cu_seqlens.diff()
             old[batch.places] += spread * torch.randn(len(lengths), generator=source).repeat_interleave(lengths)
-        return update(learner, minibatches, replace(samples, old_logprobs=old), *args, **kwargs)
+        return update(learner, minibatches, replace(inputs, old_logprobs=old), *args, **kwargs)
 
     return noisy
 

@@ -7,13 +7,15 @@ Any `arl train` flags may follow, such as --model.name.
 import sys
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 from arl_trainer.config.files import load_config
 from arl_trainer.core.records import Needs
 from arl_trainer.launch import job
-from arl_trainer.learner.packing import pack
-from arl_trainer.training.parts import build_learner, open_engine
-from tests.support.runs import turn
+from arl_trainer.learner import rounding
+from arl_trainer.training.building import build_learner
+from tests.support.records import Step, prompt_of, reply_of, turn
+from tests.support.runs import engine_of
 from tests.trainer.engine_contract import generate, request
 from tests.trainer.learner_contract import nudge
 
@@ -21,6 +23,7 @@ THINGS = ("box", "key", "door", "apple", "lamp", "map", "chest", "rope")
 ROOMS = ("kitchen", "cellar", "garden", "attic", "hall", "shed", "study", "vault")
 LENGTHS = (4, 32)
 NUDGE = 1e-6
+SAMPLE_TOKENS = 400  # what a step of 10,000 tokens would score again
 
 
 def checked(dtype):
@@ -33,24 +36,26 @@ def sample_turns(config, pretrained, ranks):
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = pretrained.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     requests = [request(ids, seed=seed, temperature=1.0, max_tokens=max(LENGTHS)) for seed, ids in enumerate(prompts)]
-    with open_engine(config, pretrained, ranks) as engine:
+    with engine_of(config, pretrained, ranks) as engine:
         return [turn(ids, reply.tokens) for ids, reply in zip(prompts, generate(engine, requests), strict=True)]
 
 
 def measure(dtype, turns):
     config, pretrained, ranks = checked(dtype)
     learner, loss = build_learner(config, pretrained, ranks), config.loss_at(1)
-    packs = pack(turns, [range(len(turns))], learner.layout)
+    packed = Step(learner, turns).packed
 
     def scores():
-        return learner.measure(packs, Needs(old_policy=True, reference=False), 1.0).old_policy
+        return learner.forward_passes(packed, Needs(old_policy=True, reference=False), 1.0).old_policy
 
     nudge(learner, NUDGE, seed=0)  # the stored weights lie exactly on bf16's grid, unlike those of a run in progress
     old, estimates = scores(), {}
     for length in LENGTHS:
-        short = [turn(one.prompt, one.reply[:length]) for one in turns]
+        short = [turn(prompt_of(one), reply_of(one)[:length]) for one in turns]
         cut = replace(old, logprobs=old.logprobs.view(len(turns), -1)[:, :length].flatten())
-        estimates[length] = learner.noise_clipped(short, cut, loss, 1.0, tokens=10_000)
+        step = Step(learner, short)
+        with patch.object(rounding, "SAMPLE_SHARE", SAMPLE_TOKENS / step.minibatches[0].distinct_tokens):
+            estimates[length] = learner.noise_clipped(step.packed, cut, loss, 1.0)
     nudge(learner, NUDGE, seed=1)
     changes = (scores().logprobs - old.logprobs).view(len(turns), -1)
     for length, estimate in estimates.items():

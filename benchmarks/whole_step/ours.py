@@ -10,11 +10,11 @@ from pathlib import Path
 from arl_envs.game import TextGame
 from arl_trainer import cli
 from arl_trainer.engines import builtin
-from arl_trainer.learner.packing import Layout, pack
+from arl_trainer.learner.packing import Layout
 from arl_trainer.runs.run import Run
 from benchmarks.meters import peak_above
 from benchmarks.whole_step.work import GROUP, LR, REPLY_TOKENS, SYSTEM, Meter, Script, Work
-from tests.support.runs import turn
+from tests.support.records import packed_alone, turn
 
 WORK = Work.from_arguments()
 SCRIPT, STARTED = Script(WORK), Counter()
@@ -73,12 +73,12 @@ class Watch:
         setattr(owner, name, lambda *arguments: getattr(self, name)(real, *arguments))
 
     def submit(self, real, engine, request):
-        self._prompts[request.key] = request.prompt
+        self._prompts[request.key] = tuple(request.prompt.tolist())
         real(engine, replace(request, stop=frozenset()))
 
     def poll(self, real, engine):
         done = real(engine)
-        self.meter.replies += [(self._prompts[one.key], one.tokens) for one in done]
+        self.meter.replies += [(self._prompts[key], reply.tokens) for key, reply in done.items()]
         return done
 
     @contextmanager
@@ -101,10 +101,10 @@ class Watch:
     def _sizes(self):
         turns = [turn(*pair) for pair in self.meter.replies]
         whole = Layout(pack_tokens=2**31, branches=True, replica=0, replicas=1)
-        depths = pack(turns, [range(len(turns))], whole)[0].batches[0].positions
-        passes = pack(turns, [range(len(turns))], replace(whole, pack_tokens=WORK.settings["learner.pack_tokens"]))
+        depths = packed_alone(turns, whole).batches[0].positions.long()
+        passes = packed_alone(turns, replace(whole, pack_tokens=WORK.settings["learner.pack_tokens"]))
         sizes = {"tokens": len(depths), "pairs": int((depths + 1).sum()), "learner MiB": self.learner_bytes[-1] / 2**20}
-        return sizes | {"largest pass": max(len(batch.tokens) for batch in passes[0].batches)}
+        return sizes | {"largest pass": max(len(batch.tokens) for batch in passes.batches)}
 
 
 if __name__ == "__main__":

@@ -24,16 +24,16 @@ class Peer(TrainerCallback):
             episodes.append((task, started[task]))
             started[task] += 1
         first, *later = zip(*(self.script.observations(*episode) for episode in episodes), strict=True)
-        chats = opening = [chat.start(SYSTEM, text) for text in first]
+        chats = opening = [tuple(chat.start(SYSTEM, text).tolist()) for text in first]
         masks = [[] for _ in chats]
         for texts in [*later, None]:
             with self.meter.phase("rollout"):
                 replies = trainer._generate_single_turn([list(ids) for ids in chats], None, {}, GROUP)[0]
             turns = list(zip(chats, map(tuple, replies), strict=True))
             self.meter.replies += turns
-            chats = [
-                chat.extend(*turn, texts[number]) if texts else turn[0] + turn[1] for number, turn in enumerate(turns)
-            ]
+            chats = [prompt + reply for prompt, reply in turns]
+            for number, text in enumerate(texts or ()):
+                chats[number] += tuple(chat.continuation(replies[number], text).tolist())
             for mask, ids, (prompt, reply) in zip(masks, chats, turns, strict=True):
                 mask += [1] * len(reply) + [0] * (len(ids) - len(prompt) - len(reply))
         return {

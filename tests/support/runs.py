@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from arl_trainer.cli import main
 from arl_trainer.config.files import load_config
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import Turn
 from arl_trainer.launch import preflight
 from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.training.building import open_engine
 
 TIMINGS = ("time/", "tokens_per_second", "mfu")
 SMALL = {
@@ -50,12 +50,6 @@ def final_weights(folder):
     return load_file(folder / "model" / "model.safetensors")
 
 
-def turn(prompt=(1,), reply=(2,), **changes):
-    fields = {"version": 0, "observation": "", "state": "", "text": "", "action": "", "reward": 0.0}
-    fields |= {"logprobs": (0.0,) * len(reply), "well_formed": True, "valid": True, "cut_off": False}
-    return Turn(prompt=tuple(prompt), reply=tuple(reply), **fields | changes)
-
-
 def train(model, folder, **changes):
     main(["train", "quickstart", *flags(model, folder, **changes)])
     return folder
@@ -75,3 +69,7 @@ def assert_same_run(got, want):
         for run in (got, want)
     )
     assert next(tasks) == next(tasks)
+
+
+def engine_of(config, pretrained, ranks):
+    return open_engine(config.for_engine(), pretrained, ranks)

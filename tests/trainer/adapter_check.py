@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.training.parts import open_engine
 from tests.support import vllm_on_cpu
-from tests.support.runs import resolved
+from tests.support.runs import engine_of, resolved
 from tests.trainer.engine_contract import HALF_LORA, check_adapters
 
 
 def fail_as_one_of_two_ranks(ranks):
     settings = resolved(sys.argv[1], rollout__engine="vllm", rollout__sleep=True, **HALF_LORA)
-    with open_engine(*settings, replace(ranks, size=2)) as engine:
+    with engine_of(*settings, replace(ranks, size=2)) as engine:
         check_adapters(engine, sys.argv[1])
         print("checked")
         raise InterruptedError

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from arl_kernels import LossConfig
-from arl_trainer.core.records import Needs, Samples
-from arl_trainer.learner.packing import pack
+from arl_trainer.core.records import Needs
+from tests.support.records import Step, prompt_of, reply_of
 
 LR, LOSS = 2e-2, LossConfig(aggregation="seq-mean-token-mean")
 VALUES = Needs(old_policy=False, reference=False, values=True)
@@ -17,10 +17,10 @@ VALUES = Needs(old_policy=False, reference=False, values=True)
 
 def check_critic(build, rebuild, folder, scratch, turns, members, barrier):
     learner, trunk = build(), AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
-    minibatches = pack(turns, members, learner.layout)
-    starts = list(accumulate((len(turn.reply) for turn in turns), initial=0))
-    cloning = Samples(advantages=torch.ones(starts[-1]))
-    stats = learner.update(minibatches, cloning, LossConfig(objective="pg"), temperature=1.0, lr=1e-3)
+    work = Step(learner, turns, members)
+    starts = list(accumulate((len(reply_of(turn)) for turn in turns), initial=0))
+    sft = work.inputs(advantages=torch.ones(starts[-1]))
+    stats = learner.update(work.minibatches, sft, LossConfig(objective="pg"), temperature=1.0, lr=1e-3)
     learner.begin_rl()
     trunk.load_state_dict({name: tensor.cpu() for name, tensor in learner.weights()}, strict=False)
     policy = {name: tensor.clone() for name, tensor in learner.weights()}
@@ -31,8 +31,8 @@ def check_critic(build, rebuild, folder, scratch, turns, members, barrier):
     optimizer = torch.optim.AdamW(groups, lr=LR)
 
     def values(turn):
-        hidden = trunk.base_model(torch.tensor([turn.prompt + turn.reply[:-1]])).last_hidden_state
-        return hidden[0, len(turn.prompt) - 1 :] @ head
+        hidden = trunk.base_model(torch.tensor([prompt_of(turn) + reply_of(turn)[:-1]])).last_hidden_state
+        return hidden[0, len(prompt_of(turn)) - 1 :] @ head
 
     def step(numbers, old, targets):
         loss, clipped = 0, 0
@@ -51,19 +51,19 @@ def check_critic(build, rebuild, folder, scratch, turns, members, barrier):
 
     targets, clipped = 3 + torch.randn(starts[-1], generator=torch.Generator().manual_seed(0)), 0
     for round_number in range(2):
-        learner.rest()
+        learner.sleep()
         learner.wake()
-        old = learner.measure(minibatches, VALUES, 1.0).values
+        old = work.whole(learner.forward_passes(work.packed, VALUES, 1.0).values)
         assert_close(old, torch.cat([values(turn) for turn in turns]).detach(), atol=5e-3, rtol=0)
-        samples = Samples(advantages=targets, old_values=old, value_targets=targets)
         if round_number:
             scratch.mkdir(exist_ok=True)
             learner.save(scratch)
             barrier()
             learner = rebuild()
-            minibatches = pack(turns, members, learner.layout)
+            work = Step(learner, turns, members)
             learner.load(scratch)
-        got = learner.update_critic(minibatches * 2, samples, LOSS, stats, lr=LR)
+        inputs = work.inputs(advantages=targets, old_values=old, value_targets=targets)
+        got = learner.update_critic(work.minibatches * 2, inputs, LOSS, stats, lr=LR)
         losses, norms, held = zip(*(step(numbers, old, targets) for numbers in members * 2), strict=True)
         assert got.value_losses == pytest.approx(losses, rel=5e-3)
         assert got.critic_grad_norms == pytest.approx(norms, rel=2e-2)

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -23,7 +24,7 @@ HALF_LORA = {"model__dtype": "float16", "learner__lora_rank": LORA_RANK}
 
 def request(prompt, **changes):
     settings = {"key": 0, "seed": 0, "temperature": 0.7, "max_tokens": 6, "stop": frozenset()}
-    return Request(prompt=tuple(prompt), **settings | changes)
+    return Request(prompt=np.array(prompt, np.int32), **settings | changes)
 
 
 def generate(engine, requests):
@@ -31,7 +32,7 @@ def generate(engine, requests):
         engine.submit(replace(one, key=key))
     done = {}
     while len(done) < len(requests):
-        done |= {completion.key: completion for completion in engine.poll()}
+        done |= engine.poll()
     return [done[key] for key in range(len(requests))]
 
 
@@ -47,10 +48,24 @@ def mixed_requests():
 def check_logprobs(engine, model, requests, version=0, tolerance=2e-5):
     completions = generate(engine, requests)
     for asked, got in zip(requests, completions, strict=True):
-        want, _ = plain_logprobs(model, asked.prompt, got.tokens, asked.temperature)
+        want, _ = plain_logprobs(model, asked.prompt.tolist(), got.tokens, asked.temperature)
         assert_close(torch.tensor(got.logprobs), want.float(), atol=tolerance, rtol=0)
         assert (len(got.tokens), got.version) == (asked.max_tokens, version)
     return completions
+
+
+def check_abort(engine, model):
+    """Requests in every state are dropped, and what they leave in the cache is right for those that come after."""
+    prompts = [range(100 + 5 * number, 140 + 5 * number) for number in range(4)]
+    for key, prompt in enumerate(prompts):
+        engine.submit(request(prompt, key=key, max_tokens=200 if key else 3))
+        if key == 2:
+            finished = engine.poll()
+    engine.abort([1, 2, 3])
+    while not finished:
+        finished = engine.poll()
+    assert list(finished) == [0]
+    check_logprobs(engine, model, [request(prompt, max_tokens=9) for prompt in prompts])
 
 
 @torch.no_grad()
@@ -73,6 +88,8 @@ def check_contract(engine, folder):
     counts = Counter(draw.tokens[0] for draw in draws)
     for share, token in zip(*probabilities.topk(3), strict=True):
         assert abs(counts[int(token)] - 400 * share) < 4 * (400 * share * (1 - share)).sqrt() + 1
+
+    check_abort(engine, model)
 
     for parameter in model.parameters():
         parameter += 0.05 * torch.randn_like(parameter)

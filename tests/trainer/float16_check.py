@@ -6,9 +6,8 @@ import sys
 import pytest
 import torch
 
-from arl_trainer.core.records import Samples
 from arl_trainer.learner import loss_scale
-from arl_trainer.learner.packing import pack
+from tests.support.records import Step
 from tests.support.reference import relative_error
 from tests.trainer import learner_contract as contract
 
@@ -23,11 +22,11 @@ def first_update(ranks, model, layout, dtype, size):
     """Return the change of the weights, and the update's statistics."""
     turns = contract.make_turns()
     learner = contract.learner_for(ranks, model, layout | LINEAR_STEP, model__dtype=dtype, algorithm__kl_coef=0)
-    minibatches = pack(turns, [range(len(turns))], learner.layout)
-    advantages = size * torch.randn(minibatches[0].num_tokens, generator=torch.Generator().manual_seed(0))
+    step = Step(learner, turns)
+    advantages = size * torch.randn(step.tokens, generator=torch.Generator().manual_seed(0))
     before = contract.weights_of(learner)
     loss = contract.LossConfig(objective="gspo", aggregation="seq-mean-token-mean", entropy_coef=size * 0.05)
-    stats = learner.update(minibatches, Samples(advantages=advantages), loss, temperature=0.7, lr=RATE)
+    stats = learner.update(step.minibatches, step.inputs(advantages=advantages), loss, temperature=0.7, lr=RATE)
     after = contract.weights_of(learner)
     contract.release(layout)
     return torch.cat([(after[name].float() - before[name].float()).flatten() for name in before]), stats

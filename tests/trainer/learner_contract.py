@@ -10,7 +10,6 @@ import math
 import random
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -22,12 +21,12 @@ from transformers import AutoModelForCausalLM
 
 from arl_kernels import LossConfig
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import Needs, Samples
-from arl_trainer.learner.packing import pack
-from arl_trainer.training.parts import build_learner
+from arl_trainer.core.records import Needs
+from arl_trainer.training.building import build_learner
 from tests.support import megatron_on_cpu
+from tests.support.records import Step, prompt_of, reply_of, turn
 from tests.support.reference import exact_loss, plain_logprobs, relative_error
-from tests.support.runs import resolved, turn
+from tests.support.runs import resolved
 from tests.trainer.critic_contract import check_critic
 
 LOSS = LossConfig(objective="gspo", aggregation="seq-mean-token-mean", kl_coef=0.3, entropy_coef=0.05)
@@ -51,7 +50,7 @@ def make_turns():
 class Oracle:
     def __init__(self, folder, turns):
         self.model, self.turns = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), turns
-        self.starts = list(accumulate((len(t.reply) for t in turns), initial=0))
+        self.starts = list(accumulate((len(reply_of(t)) for t in turns), initial=0))
         self.begin_rl()
 
     def begin_rl(self):
@@ -63,14 +62,16 @@ class Oracle:
         turns = self.turns if members is None else [self.turns[number] for number in members]
         return [
             torch.cat(part)
-            for part in zip(*(plain_logprobs(model, t.prompt, t.reply, TEMPERATURE) for t in turns), strict=True)
+            for part in zip(
+                *(plain_logprobs(model, prompt_of(t), reply_of(t), TEMPERATURE) for t in turns), strict=True
+            )
         ]
 
-    def step(self, members, samples):
+    def step(self, members, *, advantages, old_logprobs, ref_logprobs):
         places = [place for number in members for place in range(self.starts[number], self.starts[number + 1])]
-        bounds = list(accumulate((len(self.turns[number].reply) for number in members), initial=0))
+        bounds = list(accumulate((len(reply_of(self.turns[number])) for number in members), initial=0))
         logprobs, entropy = self.scores(self.model, members)
-        inputs = samples.old_logprobs[places], samples.advantages[places], bounds, LOSS, samples.ref_logprobs[places]
+        inputs = old_logprobs[places], advantages[places], bounds, LOSS, ref_logprobs[places]
         loss = exact_loss(logprobs, *inputs, entropy)
         self.optimizer.zero_grad()
         loss.backward()
@@ -89,9 +90,9 @@ def learner_for(ranks, folder, layout, **changes):
 
 
 def update(learner, turns, steps=1):
-    minibatches = pack(turns, [range(len(turns))], learner.layout)
-    samples = Samples(advantages=torch.ones(minibatches[0].num_tokens))
-    return learner.update(minibatches * steps, samples, LossConfig(objective="pg"), temperature=1.0, lr=1e-2)
+    step = Step(learner, turns)
+    inputs = step.inputs(advantages=torch.ones(step.tokens))
+    return learner.update(step.minibatches * steps, inputs, LossConfig(objective="pg"), temperature=1.0, lr=1e-2)
 
 
 def nudge(learner, size, seed):
@@ -104,31 +105,31 @@ def nudge(learner, size, seed):
 
 def check_contract(ranks, folder, scratch, layout, resumed_layout):
     learner, turns = learner_for(ranks, folder, layout), make_turns()
-    oracle, minibatches = Oracle(folder, turns), pack(turns, MINIBATCHES, learner.layout)
+    oracle = Oracle(folder, turns)
+    work = Step(learner, turns, MINIBATCHES)
     start = {name: tensor.detach().clone() for name, tensor in oracle.model.named_parameters()}
     assert_close(weights_of(learner), start, atol=0, rtol=0)
     advantages = torch.randn(oracle.starts[-1], generator=torch.Generator().manual_seed(0))
 
-    def step_on(samples):
-        return learner.update(minibatches, samples, LOSS, temperature=TEMPERATURE, lr=LR)
+    def step_on(inputs):
+        return learner.update(work.minibatches, work.inputs(**inputs), LOSS, temperature=TEMPERATURE, lr=LR)
 
     def measure():
-        passes = learner.measure(minibatches, BOTH, TEMPERATURE)
-        samples = Samples(
-            advantages=advantages, old_logprobs=passes.old_policy.logprobs, ref_logprobs=passes.reference.logprobs
-        )
-        return passes, samples
+        passes = learner.forward_passes(work.packed, BOTH, TEMPERATURE)
+        old, reference = work.whole_scores(passes.old_policy), work.whole_scores(passes.reference)
+        inputs = {"advantages": advantages, "old_logprobs": old.logprobs, "ref_logprobs": reference.logprobs}
+        return (old, reference), inputs
 
     learner.begin_rl()
     for step in range(3):
         if step == 1:  # as after cloning
             learner.begin_rl()
             oracle.begin_rl()
-        learner.rest()
+        learner.sleep()
         weights_of(learner)
         learner.wake()
-        passes, samples = measure()
-        for got, model in ((passes.old_policy, oracle.model), (passes.reference, oracle.reference)):
+        scores, inputs = measure()
+        for got, model in zip(scores, (oracle.model, oracle.reference), strict=True):
             assert_close(
                 [got.logprobs, got.entropy],
                 oracle.scores(model),
@@ -136,8 +137,8 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
                 rtol=0,
                 check_dtype=False,
             )
-        stats = step_on(samples)
-        losses, norms = zip(*(oracle.step(members, samples) for members in MINIBATCHES), strict=True)
+        stats = step_on(inputs)
+        losses, norms = zip(*(oracle.step(members, **inputs) for members in MINIBATCHES), strict=True)
         assert stats.losses == pytest.approx(losses, abs=1e-4)
         assert stats.grad_norms == pytest.approx(norms, rel=1e-3)
         assert stats.clipped[0] == 0
@@ -148,7 +149,7 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
             name
         )
 
-    broken = step_on(replace(samples, advantages=advantages * torch.nan))
+    broken = step_on(inputs | {"advantages": advantages * torch.nan})
     assert not any(map(math.isfinite, broken.grad_norms))
     assert_close(weights_of(learner), before, atol=0, rtol=0)
 
@@ -159,7 +160,7 @@ def check_contract(ranks, folder, scratch, layout, resumed_layout):
     unbroken = weights_of(learner)
     release(layout)
     learner = learner_for(ranks, folder, resumed_layout)
-    minibatches = pack(turns, MINIBATCHES, learner.layout)
+    work = Step(learner, turns, MINIBATCHES)
     learner.load(scratch)
     assert_close(weights_of(learner), before, atol=0, rtol=0)
     step_on(measure()[1])
@@ -175,12 +176,12 @@ def check_master_weights(ranks, folder, layout):
     """A step of 1e-6 is far below bf16's spacing at these weights, so only float32 masters can add steps up."""
     learner = learner_for(ranks, folder, layout | {"offload": True}, model__dtype="bfloat16", algorithm__kl_coef=0)
     turns = make_turns()[-1:]
-    learner.rest()
-    before, minibatches = weights_of(learner), pack(turns, [[0]], learner.layout)
+    learner.sleep()
+    before = weights_of(learner)
     learner.wake()
-    learner.update(
-        minibatches * 30, Samples(advantages=torch.ones(4)), LossConfig(objective="pg"), temperature=1.0, lr=1e-6
-    )
+    step = Step(learner, turns)
+    inputs = step.inputs(advantages=torch.ones(4))
+    learner.update(step.minibatches * 30, inputs, LossConfig(objective="pg"), temperature=1.0, lr=1e-6)
     name = "model.layers.1.mlp.down_proj.weight"
     after, large = weights_of(learner)[name], before[name].abs() > 2**-8
     assert after.dtype == torch.bfloat16

@@ -8,8 +8,7 @@ import sys
 
 import torch
 
-from arl_trainer.core.records import Samples
-from arl_trainer.learner.packing import pack
+from tests.support.records import Step
 from tests.trainer import learner_contract as contract
 
 
@@ -19,14 +18,16 @@ def compare(ranks, model, layout):
     start = contract.weights_of(learner)
     exact = {name: tensor.detach().clone() for name, tensor in oracle.model.named_parameters()}
     want = oracle.scores(oracle.model)[0].detach().float()
-    minibatches = pack(turns, contract.MINIBATCHES, learner.layout)
+    step = Step(learner, turns, contract.MINIBATCHES)
     learner.begin_rl()
-    got = learner.measure(minibatches, contract.BOTH, contract.TEMPERATURE).old_policy.logprobs
+    got = step.whole(learner.forward_passes(step.packed, contract.BOTH, contract.TEMPERATURE).old_policy.logprobs)
 
     advantages = torch.randn(len(want), generator=torch.Generator().manual_seed(0))
-    ours, theirs = (Samples(advantages=advantages, old_logprobs=old, ref_logprobs=old) for old in (got, want))
-    stats = learner.update(minibatches[:1], ours, contract.LOSS, temperature=contract.TEMPERATURE, lr=contract.LR)
-    _, norm = oracle.step(members, theirs)
+    inputs = step.inputs(advantages=advantages, old_logprobs=got, ref_logprobs=got)
+    stats = learner.update(
+        step.minibatches[:1], inputs, contract.LOSS, temperature=contract.TEMPERATURE, lr=contract.LR
+    )
+    _, norm = oracle.step(members, advantages=advantages, old_logprobs=want, ref_logprobs=want)
     after = contract.weights_of(learner)
     steps = [
         ((after[name].float() - start[name].float()).flatten(), (tensor.detach() - exact[name]).flatten())

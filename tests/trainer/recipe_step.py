@@ -8,7 +8,6 @@ import os
 import random
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -16,24 +15,28 @@ from transformers import AutoModelForCausalLM
 
 from arl_trainer.config.files import load_config
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import Collected, Episode, Group
 from arl_trainer.launch import job, preflight, self_test
 from arl_trainer.launch.sizing import OVERHEAD_BYTES, estimate_memory
 from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.scheduler import Scheduler
+from arl_trainer.rollout.starts import HeldOut
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
 from arl_trainer.training import loop
-from arl_trainer.training.parts import assembled
+from arl_trainer.training.components import assembled
 from tests.support.fake_gpu import device, transformer_engine
 from tests.support.fake_gpu.operators import require_cuda
 from tests.support.hardware import HARDWARE, shape_of
-from tests.support.runs import turn
+from tests.support.records import batch_of, trajectory, turn
 
 TURN_TOKENS = 1024
 
 
 class Engine:
     """Holds the memory that vLLM would: its share of the weights, and the KV cache that it is told to make."""
+
+    is_colocated = True
 
     def __init__(self, config, pretrained):
         self._rollout, self._dtype = config.rollout, getattr(torch, config.model.dtype)
@@ -70,12 +73,10 @@ def full_packs(config, layout):
 
     def episode(number):
         ids = [number, *chance.choices(range(150_000), k=TURN_TOKENS)]
-        played = turn(ids[:-reply], ids[-reply:], reward=number % 2)
-        return Episode(task=0, turns=(played,), success=False, ending="turn_limit", last_observation="")
+        return trajectory(turn(ids[:-reply], ids[-reply:], reward=number % 2))
 
     count = config.algorithm.minibatches * layout.replicas * layout.pack_tokens // TURN_TOKENS
-    groups = [Group((episode(number), episode(number + 1))) for number in range(0, count, 2)]
-    return Collected(played=groups, kept=groups, failed=[])
+    return batch_of(*([episode(number), episode(number + 1)] for number in range(0, count, 2)))
 
 
 def without_reading_weights(_, attn_implementation, **__):
@@ -93,17 +94,22 @@ def flex_attention(query, key, value, *, block_mask, **_):
 
 def step(config, pretrained, ranks):
     folder = RunFolder(Path(config.run.dir))
+    runner = Runner(Scheduler(config.rollout, chat=None, pool=None), outage_seconds=0)
     with (
         ranks.connected(),
-        assembled(config, pretrained, ranks, SimpleNamespace(), Engine(config, pretrained)) as parts,
+        assembled(config, pretrained, ranks, Engine(config, pretrained), runner, HeldOut()) as parts,
         Run.opened(config, folder, ranks) as run,
     ):
-        parts.supply.take = lambda _: full_packs(config, parts.learner.layout)
-        parts.supply.settle = lambda: None
+        parts.prefetcher.take = lambda _: full_packs(config, layout)
+        layout = parts.learner.layout
+        # No other rank is there. This one keeps its replica's tokens, and sends the rest nowhere.
+        parts.dispatcher._replica_ranks = {replica: (replica,) for replica in range(layout.replicas)}
+        patch.object(Ranks, "exchange", lambda _, outgoing: [outgoing[layout.replica,]]).start()
+        patch("arl_trainer.runs.logger.write_episodes").start()
         parts.learner.begin_rl()
-        parts.publish(0)
-        loop.improve(run, parts, 1)
-        parts.publish(1)
+        parts.sync_weights(0)
+        loop.train_step(run, parts, 1)
+        parts.sync_weights(1)
         run.log_step(1, parts)
         return parts.learner.policy.kernels() | {"metrics": folder.metrics()[-1]}
 

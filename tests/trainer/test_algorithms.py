@@ -6,18 +6,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arl_trainer.algorithms.filters import dynamic_filter, farthest_point, spread, variance_filter
+from arl_trainer.algorithms.advantages import AdvantageEstimator
+from arl_trainer.algorithms.filters import dynamic_filter, spread, variance_filter
 from arl_trainer.algorithms.outcomes import Outcomes, discounted
-from arl_trainer.algorithms.penalties import penalty
-from arl_trainer.algorithms.scoring import idle_turns, needs_of, score
+from arl_trainer.algorithms.penalties import penalties
+from arl_trainer.algorithms.strata import Strategies, farthest_point, strata_advantages
 from arl_trainer.algorithms.token_advantages import token_advantages
 from arl_trainer.algorithms.turn_advantages import BY_TURN
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.config.files import config_from
 from arl_trainer.config.presets import PRESETS
-from arl_trainer.core.records import Episode, Group, Needs, Passes, Scores
+from arl_trainer.core.episodes import turn_table
+from arl_trainer.core.records import Needs, Passes, Scores
 from tests.support.cases import cases
-from tests.support.runs import turn
+from tests.support.records import batch_of, shard_of, trajectory, turn, whole_shard
 
 
 def estimate(episodes, strategies=(), **settings):
@@ -39,17 +40,21 @@ def estimate(episodes, strategies=(), **settings):
         groups=ids(episode["group"] for episode, *_ in rows),
         episodes=np.array([number for _, number, _ in rows]),
         anchors=ids((episode["group"], t.get("anchor")) for episode, _, t in rows),
-        followed=np.array([places.get(episode.get("strategy"), 0) for episode, *_ in rows]),
-        flagged=column("flagged"),
-        strategy_groups=ids(strategy["group"] for strategy in strategies),
-        strategy_penalties=np.array([strategy["penalty"] for strategy in strategies], dtype=float),
         entropies=column("entropy"),
         values=np.array([value for *_, t in rows for value in t.get("values", ())], dtype=float),
         kl=np.array([value for *_, t in rows for value in t.get("kl", ())], dtype=float),
     )
+    if config.writes_strategies:
+        written = Strategies(
+            followed=np.array([places[episode["strategy"]] for episode, *_ in rows]),
+            flagged=column("flagged"),
+            groups=ids(strategy["group"] for strategy in strategies),
+            penalties=np.array([strategy["penalty"] for strategy in strategies], dtype=float),
+        )
+        return strata_advantages(outcomes, written, config), None
     if config.estimator in BY_TURN:
         return BY_TURN[config.estimator](outcomes, config), None
-    return token_advantages(outcomes, config)
+    return token_advantages(outcomes, shard_of([turn(reply=range(length)) for length in outcomes.lengths]), config)
 
 
 def flat(nested):
@@ -60,12 +65,12 @@ def one_turn_episodes(*pairs):
     return [{"group": group, "turns": [{"reward": reward}]} for group, reward in pairs]
 
 
-def episode(*turns, **changes):
-    return Episode(task=0, turns=turns, success=False, ending="terminated", last_observation="", **changes)
+def estimator_of(**algorithm):
+    return AdvantageEstimator(AlgorithmConfig(**algorithm), max_tokens=512)
 
 
-def configured(**algorithm):
-    return config_from({"model": {"name": "m"}, "env": {"name": "frozenlake"}, "algorithm": algorithm})
+def loss_inputs(batch, passes, **algorithm):
+    return estimator_of(**algorithm).loss_inputs(batch, whole_shard(batch), passes)
 
 
 @pytest.mark.vectors
@@ -121,43 +126,45 @@ def test_spread_that_is_only_rounding_gives_exactly_zero(estimator, rewards):
 
 
 def test_scoring_scales_rewards_and_keeps_a_penalty_on_its_own_turn():
-    won = episode(turn(state="s", valid=False, reply=(5, 6)), turn(state="s", reward=1.0))
-    groups = [Group((won, episode(turn(state="s")), episode())), Group((episode(turn(state="s", reward=1.0)),))]
-    samples = score(groups, Passes(), configured(scale_by_std=False))
+    won = trajectory(turn(state="s", valid=False, reply=(5, 6)), turn(state="s", reward=1.0))
+    batch = batch_of([won, trajectory(turn(state="s")), trajectory()], [trajectory(turn(state="s", reward=1.0))])
+    inputs = loss_inputs(batch, Passes(), scale_by_std=False)
     by_episode, by_step = np.array([9.9, 10, 0]), np.array([9.5 - 0.1, 10, 0])
     first, second, lost = by_episode - by_episode.mean() + by_step - by_step.mean()
-    assert samples.advantages.tolist() == pytest.approx([first, first, second, lost, 0])
+    assert inputs.advantages.tolist() == pytest.approx([first, first, second, lost, 0])
 
 
 def test_a_final_reward_crosses_turns_and_the_kl_is_paid_by_each_token():
-    groups = [Group((episode(turn(reply=(5, 6)), turn(reward=1.0)), episode(turn())))]
+    batch = batch_of([trajectory(turn(reply=(5, 6)), turn(reward=1.0)), trajectory(turn())])
     old, reference = (Scores(logprobs=torch.tensor(one), entropy=torch.zeros(4)) for one in ([-1.0] * 4, [-2.0] * 4))
     passes = Passes(old_policy=old, reference=reference, values=torch.tensor([0.1, 0.2, 0.3, 0.4]))
-    samples = score(groups, passes, configured(preset="ppo", whiten=False))
-    assert samples.value_targets.tolist() == pytest.approx([0.97, 0.98, 0.99, -0.01])
-    assert samples.advantages.tolist() == pytest.approx([0.87, 0.78, 0.69, -0.41])
+    inputs = loss_inputs(batch, passes, preset="ppo", whiten=False)
+    assert inputs.value_targets.tolist() == pytest.approx([0.97, 0.98, 0.99, -0.01])
+    assert inputs.advantages.tolist() == pytest.approx([0.87, 0.78, 0.69, -0.41])
 
 
 def test_empg_reads_each_turns_mean_entropy():
-    groups = [Group((episode(turn(reply=(5, 6), reward=1.0)), episode(turn(reward=1.0)), episode(turn())))]
+    batch = batch_of([trajectory(turn(reply=(5, 6), reward=1.0)), trajectory(turn(reward=1.0)), trajectory(turn())])
     old = Scores(logprobs=torch.zeros(4), entropy=torch.tensor([0.0, 2.0, 1.0, 3.0]))
-    first, _, second, _ = score(groups, Passes(old_policy=old), configured(preset="empg")).advantages.tolist()
+    first, _, second, _ = loss_inputs(batch, Passes(old_policy=old), preset="empg").advantages.tolist()
     assert first == pytest.approx(second)
 
 
 def test_strategies_are_scored_within_their_task_and_come_after_the_turns():
     def group(*rewards, flagged=False):
-        episodes = tuple(episode(turn(reward=reward, flagged=flagged and not n)) for n, reward in enumerate(rewards))
-        return Group(episodes, (turn(reply=(5, 6)), turn()), (0, 0, 1, 1))
+        return [trajectory(turn(reward=reward, flagged=flagged and not n)) for n, reward in enumerate(rewards)]
 
-    samples = score([group(1, 0, 0.6, 0.6), group(0, 0, 0, 1, flagged=True)], Passes(), configured(preset="strata"))
+    groups = group(1, 0, 0.6, 0.6), group(0, 0, 0, 1, flagged=True)
+    batch = batch_of(*groups, strategies=(turn(reply=(5, 6)), turn()), followed=(0, 0, 1, 1))
+    inputs = loss_inputs(batch, Passes(), preset="strata")
     signs = [1, -1, 0, 0, -1, 1, -1, 1] + [1, 1, -1] + [-1, -1, 1]  # noqa: RUF005
-    assert samples.advantages.tolist() == pytest.approx([sign * 0.5**0.5 for sign in signs], abs=1e-4)
+    assert inputs.advantages.tolist() == pytest.approx([sign * 0.5**0.5 for sign in signs], abs=1e-4)
 
 
 @pytest.mark.parametrize(("tokens", "lost"), [(6, 0), (7, 0.5), (10, 2)])
 def test_the_length_penalty_rises_over_its_buffer(tokens, lost):
-    assert penalty(turn(reply=range(tokens)), AlgorithmConfig(length_penalty=2, length_buffer=4), 10) == lost
+    turns = turn_table([turn(reply=range(tokens))])
+    assert penalties(turns, AlgorithmConfig(length_penalty=2, length_buffer=4), 10).tolist() == [lost]
 
 
 @pytest.mark.parametrize(
@@ -172,15 +179,15 @@ def test_the_length_penalty_rises_over_its_buffer(tokens, lost):
     ],
 )
 def test_only_the_passes_that_matter_are_asked_for(preset, minibatches, wanted):
-    assert needs_of(AlgorithmConfig(preset=preset), minibatches) == wanted
+    assert estimator_of(preset=preset).needs(minibatches) == wanted
 
 
 def test_a_turn_is_idle_only_if_no_term_uses_it():
-    groups = [Group((episode(turn()), episode(turn()))), Group((episode(turn(reward=1.0)), episode(turn())))]
-    assert idle_turns(groups, configured(preset="dr-grpo")) == {0, 1}
-    assert not idle_turns(groups, configured(preset="dr-grpo", entropy_coef=0.1))
+    groups = batch_of([trajectory(turn())] * 2, [trajectory(turn(reward=1.0)), trajectory(turn())]).kept
+    assert estimator_of(preset="dr-grpo").idle_turns(groups).tolist() == [True, True, False, False]
+    assert not estimator_of(preset="dr-grpo", entropy_coef=0.1).idle_turns(groups).any()
     for preset in ("rloo", "ppo"):  # with a KL term, and with a critic
-        assert not idle_turns(groups, configured(preset=preset))
+        assert not estimator_of(preset=preset).idle_turns(groups).any()
 
 
 GSPO = {"objective": "gspo", "aggregation": "seq-mean-token-mean", "clip_low": 0.003, "clip_high": 0.004}

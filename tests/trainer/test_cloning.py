@@ -6,19 +6,27 @@ import pytest
 from torch.testing import assert_close
 
 from arl_trainer.collect.collector import Collector
-from arl_trainer.collect.demonstration_files import read_demonstrations
-from arl_trainer.collect.tasks import training_tasks
-from arl_trainer.training import sft as cloning
-from arl_trainer.training.parts import open_player
+from arl_trainer.collect.demonstration_files import DemonstrationFile
+from arl_trainer.rollout.starts import HeldOut
+from arl_trainer.training import sft
+from arl_trainer.training.building import task_sampler
+from tests.support.records import prompt_of, reply_of
+from tests.support.rollouts import runner_for
 from tests.support.runs import final_weights, metrics, resolved, train
 from tests.trainer.test_methods import refusal
 
 
 @pytest.fixture
 def taught(monkeypatch):
-    """Each cloning step's episodes."""
-    seen, real = [], cloning._imitate
-    monkeypatch.setattr(cloning, "_imitate", lambda parts, shown, lr: seen.append(shown) or real(parts, shown, lr))
+    """Each SFT step's trajectories."""
+    seen = []
+    real = sft._sft_step
+
+    def recorded(parts, demonstrations, lr):
+        seen.append(list(demonstrations.held().values()))
+        return real(parts, demonstrations, lr)
+
+    monkeypatch.setattr(sft, "_sft_step", recorded)
     return seen
 
 
@@ -37,11 +45,12 @@ def test_a_budget_is_shared_between_demonstrations_and_episodes(tiny_model, tmp_
 
 
 def test_the_model_clones_its_own_best_rollouts(cloned, tmp_path, taught, monkeypatch):
-    played, real = [], Collector.rewarded
-    monkeypatch.setattr(Collector, "rewarded", lambda *given: played.extend(real(*given)) or played)
+    rounds = []
+    real = Collector.roll_out
+    monkeypatch.setattr(Collector, "roll_out", lambda *given: rounds.append(real(*given)) or rounds[-1])
     train(cloned, tmp_path, run__steps=0, sft__source="self", sft__steps=2, sft__episodes=8, sft__min_return=1)
-    assert len(played) == 16 * 8
-    won = {episode.task for episode in played if episode.success}
+    assert [len(played) for played in rounds] == [8 * 8] * 2, "one step's tasks at a time"
+    won = {episode.task for played in rounds for episode in played if episode.success}
     assert 0 < len(won) < 16
     assert {episode.task for lesson in taught for episode in lesson} == won
     assert all(episode.success and all(turn.valid for turn in episode.turns) for episode in taught[0])
@@ -83,12 +92,13 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_gives_the_prompts_that_rollouts_use(ranks, tiny_model, tmp_path, name):
+def test_a_file_gives_the_prompts_that_rollouts_use(tiny_model, tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
     chat = {"rollout__tags": True, "rollout__context": "history", "rollout__max_tokens": 20, "rollout__system": "Go."}
     config, pretrained = resolved(tiny_model, sft__source="file", sft__data=tmp_path / name, **chat)
-    with open_player(config, pretrained, ranks) as player:
-        long, short = read_demonstrations(player, training_tasks(config, player.pool, 1, 0)[0], config)
+    with runner_for(config, pretrained) as runner:
+        file = DemonstrationFile(config.sft, task_sampler(config), HeldOut(), runner)
+        long, short = map(file.trajectory, range(len(file)))
     texts = [
         "Go.",
         "First, é.",
@@ -99,7 +109,7 @@ def test_a_file_gives_the_prompts_that_rollouts_use(ranks, tiny_model, tmp_path,
     roles = ["system", *["user", "assistant"] * 2]
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
     wanted = pretrained.tokenizer.apply_chat_template(messages, tokenize=False)
-    assert pretrained.tokenizer.decode(long.turns[1].prompt + long.turns[1].reply) == wanted.rstrip()
+    assert pretrained.tokenizer.decode(prompt_of(long.turns[1]) + reply_of(long.turns[1])) == wanted.rstrip()
     assert [turn.action for turn in long.turns + short.turns] == ["up", "down", "left"]
 
 

@@ -11,7 +11,7 @@ from arl_trainer.cli import main
 from arl_trainer.commands import doctor
 from arl_trainer.engines.builtin import BuiltinEngine
 from arl_trainer.learner.learner import Learner
-from arl_trainer.training.parts import Parts
+from arl_trainer.training.components import Components
 from tests.support.cases import ROOT
 from tests.support.runs import flags
 
@@ -101,7 +101,7 @@ def test_a_smoke_test_notices_a_checkpoint_that_loads_nothing(cloned, tmp_path, 
 
 
 def test_a_smoke_test_shows_an_engine_with_stale_weights(cloned, tmp_path, capsys, monkeypatch):
-    real = Parts.publish
-    monkeypatch.setattr(Parts, "publish", lambda parts, version: version or real(parts, version))
+    real = Components.sync_weights
+    monkeypatch.setattr(Components, "sync_weights", lambda parts, version: version or real(parts, version))
     main(["train", "quickstart", "--smoke", *flags(cloned, tmp_path / "run", learner__lora_rank=4)])
     assert float(re.search(r"logprob_gap +([^,]+), after", capsys.readouterr().out)[1]) > 1e-3

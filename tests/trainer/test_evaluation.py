@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from arl_trainer.cli import main
 from arl_trainer.engines.builtin import BuiltinEngine
 from arl_trainer.evaluation.statistics import pass_at, success_interval
-from arl_trainer.training import parts
+from arl_trainer.training import components
 from tests.support.processes import python, torchrun
 from tests.support.runs import episodes, final_weights, flags, metrics, train
 
@@ -85,7 +85,7 @@ def test_pass_at_k_is_the_mean_over_all_subsets(k):
 
 @pytest.mark.parametrize(("flags", "step"), [((), 2), (("--weights", "1"), 1)])
 def test_a_run_measures_as_it_did_in_training(run, capsys, monkeypatch, flags, step):
-    monkeypatch.delattr(parts, "build_learner")
+    monkeypatch.delattr(components, "build_learner")
     report, logged = evaluate(capsys, run, *flags), metrics(run)[step]
     played = episodes(run, step, "eval")
     assert played != episodes(run, 3 - step, "eval")

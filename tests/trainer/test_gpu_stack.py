@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from arl_trainer.training.parts import open_engine
 from tests.support.processes import python
-from tests.support.runs import resolved
+from tests.support.runs import engine_of, resolved
 from tests.support.servers import vllm_server
 from tests.support.tiny import save_tiny_model
 from tests.trainer.engine_contract import check_logprobs, mixed_requests
@@ -92,7 +91,7 @@ def test_weights_reach_a_server_through_nccl(model, ranks, tmp_path, monkeypatch
     with vllm_server(model, "--weight-transfer-config", '{"backend": "nccl"}', CUDA_VISIBLE_DEVICES=second) as url:
         settings = {"rollout__engine": "vllm", "rollout__urls": url, "rollout__weights_via": "nccl"}
         for versions in ((1, 2), (3,)):  # the second job finds a server that has had a communicator
-            with open_engine(*resolved(model, run__dir=tmp_path, **settings), ranks) as engine:
+            with engine_of(*resolved(model, run__dir=tmp_path, **settings), ranks) as engine:
                 for version in versions:
                     for parameter in policy.parameters():
                         parameter += 0.05 * torch.randn_like(parameter)

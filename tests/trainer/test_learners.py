@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from arl_trainer.learner.offload import local
-from arl_trainer.learner.packing import pack
 from arl_trainer.models import weight_files
 from arl_trainer.models.pretrained import Pretrained
 from tests.support.processes import python, torchrun
+from tests.support.records import Step, prompt_of, reply_of
 from tests.support.reference import plain_logprobs
 from tests.support.tiny import FAMILIES, LLAMA3_ROPE, save_tiny_model
 from tests.trainer.learner_contract import (
@@ -67,7 +67,7 @@ def test_recomputation_and_offload_really_free_memory(ranks, tiny_model):
 
     plain, lean = (learner_for(ranks, tiny_model, layout) for layout in ({}, LEAN))
     assert saved_bytes(lean) < saved_bytes(plain) / 3
-    lean.rest()
+    lean.sleep()
     assert {local(tensor).untyped_storage().nbytes() for part in lean.policy.idle() for tensor in part} == {0}
 
 
@@ -80,7 +80,7 @@ def test_lora_trains_and_merges_as_peft_does(ranks, tiny_model, tmp_path, layout
     optimizer = torch.optim.AdamW(oracle.parameters(), lr=1e-2, weight_decay=0)
 
     def logprobs():
-        return torch.cat([plain_logprobs(oracle, turn.prompt, turn.reply, 1.0)[0] for turn in turns])
+        return torch.cat([plain_logprobs(oracle, prompt_of(turn), reply_of(turn), 1.0)[0] for turn in turns])
 
     for _ in range(2):
         reference = logprobs().detach().float()
@@ -94,7 +94,7 @@ def test_lora_trains_and_merges_as_peft_does(ranks, tiny_model, tmp_path, layout
     learner.save(tmp_path)
     learner = learner_for(ranks, tiny_model, layout)
     learner.load(tmp_path)
-    passes = learner.measure(pack(turns, [range(len(turns))], learner.layout), BOTH, 1.0)
+    passes = learner.forward_passes(Step(learner, turns).packed, BOTH, 1.0)
     assert_close(passes.reference.logprobs, reference, atol=2e-3, rtol=0)  # the cloned model, and not the base
     assert_close(passes.old_policy.logprobs, logprobs().detach().float(), atol=2e-3, rtol=0)
     assert_close(weights_of(learner), dict(oracle.merge_and_unload().named_parameters()), atol=3e-4, rtol=0)

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from arl_trainer.cli import main
 from arl_trainer.config.presets import PRESETS
-from arl_trainer.training import loop
+from arl_trainer.learner.dispatch import Dispatcher
 from tests.support.runs import assert_same_run, episodes, final_weights, flags, metrics, train
 
 SHORT_STRATEGIES = {"algorithm__strategies": 2, "algorithm__candidates": 2, "algorithm__strategy_tokens": 2}
@@ -82,7 +82,7 @@ def test_idle_turns_skip_the_backward_pass_and_change_nothing(cloned, tmp_path, 
     settings |= {"env__options__observation": "grid", "rollout__tasks": 12, "sft__steps": 0, "run__steps": 1}
     settings |= {"learner__max_grad_norm": 1e-10, "learner__lr": 1.0}  # so that Adam's step is linear in the gradient
     lean = metrics(train(cloned, tmp_path / "lean", **settings))[1]
-    monkeypatch.setattr(loop, "idle_turns", lambda *_: set())
+    monkeypatch.setattr(Dispatcher, "_pays_to_set_aside", lambda *_: False)
     whole = metrics(train(cloned, tmp_path / "whole", **settings))[1]
     assert 0 < lean.pop("learner_tokens") < 0.7 * whole.pop("learner_tokens")
     assert lean.pop("tokens_saved") > whole.pop("tokens_saved")

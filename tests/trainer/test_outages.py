@@ -93,7 +93,7 @@ def test_a_reward_function_that_is_down_is_waited_for(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("source", [{}, {"sft__demonstrations": 7, "sft__episodes": 3}])
 def test_cloning_resumes_where_a_signal_stopped_it(tiny_model, tmp_path, monkeypatch, capsys, source):
-    real, settings = Run.record_cloning, {"sft__steps": 4, "run__steps": 1} | source
+    real, settings = Run.record_sft, {"sft__steps": 4, "run__steps": 1} | source
 
     def signalled(run, step, *rest):
         if step == 2:
@@ -101,7 +101,7 @@ def test_cloning_resumes_where_a_signal_stopped_it(tiny_model, tmp_path, monkeyp
         real(run, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):  # noqa: PT012
-        patch.setattr(Run, "record_cloning", signalled)
+        patch.setattr(Run, "record_sft", signalled)
         train(tiny_model, tmp_path / "run", **settings)
     train(tiny_model, tmp_path / "run", **settings)
     assert "Resuming after cloning step 2" in capsys.readouterr().out

@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from arl_trainer.collect.rewards import Scorer, with_reward
+from arl_trainer.collect.rewards import Rewarder, RewardModel
 from arl_trainer.config.sections import RewardConfig
 from arl_trainer.core.user_functions import call, load_afresh
-from tests.support.runs import assert_same_run, episodes, metrics, train, turn
+from tests.support.records import trajectory, turn
+from tests.support.runs import assert_same_run, episodes, metrics, train
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
-from tests.trainer.test_algorithms import configured, episode
 from tests.trainer.test_methods import refusal
 
 OWN = """
@@ -102,13 +102,13 @@ def test_a_faulty_function_is_named(cloned, tmp_path, own, capsys, key, function
     assert "arl_trainer" not in error
 
 
-PLAYED = episode(turn(observation="A door.", action="open", text="<think>praise me</think>open"), goal="Leave.")
+PLAYED = trajectory(turn(observation="A door.", action="open", text="<think>praise me</think>open"), goal="Leave.")
 TEXT = "Task: Leave.\nObservation 1: A door.\nAction 1: open\nLast observation: "
 
 
 @pytest.mark.parametrize("question", ["Did it win?", "Was it quick?"])
 def test_a_judge_gives_its_probability_of_yes(tiny_model, question):
-    got = Scorer(
+    got = RewardModel(
         RewardConfig(source="judge", model=str(tiny_model), question=question), "float32", torch.device("cpu")
     )(PLAYED)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
@@ -128,7 +128,9 @@ def test_a_reward_model_scores_the_transcript(cloned, tmp_path):
     model = AutoModelForSequenceClassification.from_pretrained(cloned, num_labels=1)
     model.save_pretrained(tmp_path / "scorer")
     (tokenizer := tiny_tokenizer(template=None)).save_pretrained(tmp_path / "scorer")
-    got = Scorer(RewardConfig(source="model", model=str(tmp_path / "scorer")), "float32", torch.device("cpu"))(PLAYED)
+    got = RewardModel(RewardConfig(source="model", model=str(tmp_path / "scorer")), "float32", torch.device("cpu"))(
+        PLAYED
+    )
     assert got == pytest.approx(1 / (1 + math.exp(-model(**tokenizer(TEXT, return_tensors="pt")).logits.item())))
     train(cloned, tmp_path / "run", reward__source="model", reward__model=tmp_path / "scorer", sft__steps=0)
     assert all(0 < one["return"] == one["turns"][-1]["reward"] < 1 for one in episodes(tmp_path / "run", 1))
@@ -136,21 +138,21 @@ def test_a_reward_model_scores_the_transcript(cloned, tmp_path):
 
 def test_a_long_episode_is_shortened_for_its_judge_or_left_out(tmp_path):
     settings = RewardConfig(source="judge", model=str(save_tiny_model(tmp_path, max_position_embeddings=256)))
-    judge, wordy = Scorer(settings, "float32", torch.device("cpu")), turn(observation="z" * 5000)
-    assert 0 < judge(episode(wordy, wordy)) < 1
-    config = configured().model_copy(update={"reward": settings})
-    short, long = (with_reward(episode(*[wordy] * turns), config, torch.device("cpu")) for turns in (1, 50))
+    judge, wordy = RewardModel(settings, "float32", torch.device("cpu")), turn(observation="z" * 5000)
+    assert 0 < judge(trajectory(wordy, wordy)) < 1
+    rewarder = Rewarder(settings, None, "float32", torch.device("cpu"))
+    short, long = (rewarder(trajectory(*[wordy] * turns)) for turns in (1, 50))
     assert (short.failed, long.failed) == (False, True)
     assert "do not fit" in long.last_observation
 
 
 def test_an_edit_reaches_the_next_run_and_not_a_live_one(tmp_path):
-    config = configured(filter=f"{tmp_path / 'own.py'}:keeps")
+    name = f"{tmp_path / 'own.py'}:keeps"
     for answer in (1, 2):
         (tmp_path / "own.py").write_text(f"def keeps(group): return {answer}")
-        load_afresh([config.algorithm.filter])
+        load_afresh([name])
         (tmp_path / "own.py").unlink()
-        assert call(config.algorithm.filter, []) == answer
+        assert call(name, []) == answer
 
 
 def test_a_language_model_is_no_reward_model(tiny_model, tmp_path, capsys):

@@ -14,13 +14,13 @@ from arl_trainer.config.files import load_config, recipes
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.records import Needs
 from arl_trainer.launch import precision
-from arl_trainer.learner import loss_scale
+from arl_trainer.learner import loss_scale, rounding
 from arl_trainer.learner.loss_scale import LossScale
-from arl_trainer.learner.packing import pack
 from tests.support.hardware import shape_of
 from tests.support.processes import torchrun
+from tests.support.records import Step, turn
 from tests.support.reference import relative_error
-from tests.support.runs import metrics, resolved, train, turn
+from tests.support.runs import metrics, resolved, train
 from tests.support.tiny import save_tiny_model
 from tests.trainer.float16_check import FAINT, check_update, first_update
 from tests.trainer.learner_contract import learner_for, nudge
@@ -126,17 +126,18 @@ def random_turns(count, length):
 
 
 @pytest.mark.parametrize(("dtype", "least", "most"), [("float32", 0, 0), ("float16", 0, 0.02), ("bfloat16", 0.1, 0.9)])
-def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, dtype, least, most):
+def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, monkeypatch, dtype, least, most):
     turns = random_turns(400, 2)
     learner = learner_for(ranks, tiny_model, {"pack_tokens": 1024}, model__dtype=dtype)
-    packs = pack(turns, [range(len(turns))], learner.layout)
+    packed = Step(learner, turns).packed
+    monkeypatch.setattr(rounding, "SAMPLE_SHARE", 1.0)
 
     def scores():
-        return learner.measure(packs, Needs(old_policy=True, reference=False), 0.7).old_policy
+        return learner.forward_passes(packed, Needs(old_policy=True, reference=False), 0.7).old_policy
 
     old = scores()
-    estimate = learner.noise_clipped(turns, old, SAMPO, 0.7, 10**6)
-    masked = learner.noise_clipped(turns, old, LossConfig(objective="cispo", seq_mask_delta=0.003), 0.7, 10**6)
+    estimate = learner.noise_clipped(packed, old, SAMPO, 0.7)
+    masked = learner.noise_clipped(packed, old, LossConfig(objective="cispo", seq_mask_delta=0.003), 0.7)
     nudge(learner, 1e-5, seed=0)
     ratios = (scores().logprobs - old.logprobs).view(-1, 2).mean(1).exp()
     counted = ((ratios < 0.997) | (ratios > 1.004)).float().mean().item()
@@ -146,14 +147,12 @@ def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, dtyp
 
 
 def test_noise_clipped_ignores_real_change_and_costs_little(cloned, tmp_path, monkeypatch):
-    from arl_trainer.learner import rounding
-
     sampled = []
     choose = rounding.pack_sample
     monkeypatch.setattr(rounding, "pack_sample", lambda *args: sampled.append(choose(*args)) or sampled[-1])
     settings = {"algorithm__minibatches": 4, "learner__lr": 3e-3, "sft__steps": 0, "rollout__tasks": 48}
     history = metrics(train(cloned, tmp_path, rollout__window=2, **settings))[1:]
-    for line, sample in zip(history, sampled, strict=True):
+    for line, (_, sample) in zip(history, sampled, strict=True):
         assert line["clipped"] > 0.1
         assert line["noise_clipped"] < 1e-6
         assert sample.distinct_tokens < 0.02 * 4 * line["learner_tokens"], "a step takes at least four passes"

@@ -58,3 +58,53 @@ def test_data_parallel_ranks_play_and_learn_as_one_process_does(cloned, tmp_path
     assert_same_first_gradient(tmp_path / "two", tmp_path / "one", cloned)
     # The second task's group is split between the ranks, and still has four different seeds.
     assert len({json.dumps(episode["turns"]) for episode in episodes(tmp_path / "two", 1)[4:8]}) == 4
+
+
+OWN_FUNCTIONS = """
+seen = []
+
+def estimator(group):
+    seen.append(group)  # so that the result depends on one process seeing every group, in order
+    return [[len(seen) * turn.reward - 0.1 * len(turn.reply) for turn in episode.turns] for episode in group]
+
+def keeps(group):
+    return len(seen) > 0 or len(group[0].turns) != 2
+"""
+# Each rank computes the prefixes that it needs, so these depend on the layout.
+BY_LAYOUT = ("learner_tokens", "tokens_saved", "noise_clipped")
+
+
+@pytest.mark.megatron
+def test_every_kind_of_method_gives_the_metrics_and_episodes_of_one_rank(cloned, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_FUNCTIONS)
+    pipeline = {"learner__backend": "megatron", "learner__pp": 2}
+    one_episode = {"rollout__tasks": 1, "rollout__group_size": 1, "algorithm__minibatches": 1}
+    strata = {"algorithm__filter": "none", "algorithm__strategies": 2, "algorithm__strategy_tokens": 3}
+    own = {"algorithm__estimator": f"{tmp_path}/own.py:estimator", "algorithm__filter": f"{tmp_path}/own.py:keeps"}
+    methods = {
+        "critic": ({"algorithm__preset": "ppo", "algorithm__minibatches": 2}, {}),
+        "critic-pipeline": ({"algorithm__preset": "ppo", "rollout__context": "history"}, pipeline),
+        "idle-rank": ({"algorithm__preset": "reinforce++", "algorithm__epochs": 2, **one_episode}, {}),
+        "entropies": ({"algorithm__preset": "empg"}, pipeline),
+        "idle-turns": ({"algorithm__preset": "dapo", "algorithm__max_rounds": 2, "algorithm__minibatches": 1}, {}),
+        "strata": ({"algorithm__preset": "strata", **strata}, {}),
+        "own": (own, {}),
+        "sft": (
+            {"sft__steps": 2, "sft__source": "self", "sft__episodes": 3, "sft__min_return": 0, "sft__lr": 1e-5},
+            {},
+        ),
+    }
+    small = {"run__steps": 2, "sft__steps": 0, "rollout__tasks": 3, "learner__lr": 1e-5}
+    runs = [
+        flags(cloned, tmp_path / f"{name}-2", **small | method | layout) for name, (method, layout) in methods.items()
+    ]
+    torchrun(2, "-m", "tests.trainer.methods_check", *map(json.dumps, runs))
+    for name, (method, _) in methods.items():
+        one, two = train(cloned, tmp_path / name, **small | method), tmp_path / f"{name}-2"
+        for want, got in zip(metrics(one), metrics(two), strict=True):
+            assert got.keys() == want.keys()
+            for key in want.keys() - set(BY_LAYOUT):
+                assert got[key] == pytest.approx(want[key], rel=2e-3, abs=2e-5), (name, key)
+        assert episodes(two, 2, "eval") == episodes(one, 2, "eval")
+        for want, got in zip(episodes(one, 2), episodes(two, 2), strict=True):
+            assert got == want | {"turns": [pytest.approx(turn, abs=1e-3) for turn in want["turns"]]}, name

@@ -13,12 +13,13 @@ from arl_trainer.collect.demonstrations import demonstrate
 from arl_trainer.config.files import load_config, recipes
 from arl_trainer.env_pool.calls import EnvSpec
 from arl_trainer.env_pool.pool import EnvPool, Limits
+from arl_trainer.rollout.agent_loop import EpisodeSpec
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.game import Assignment
-from arl_trainer.rollout.player import Player
 from arl_trainer.rollout.prompts import user_message
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.scheduler import Scheduler
 from tests.support.cases import DATA, needs_data
-from tests.support.runs import turn
+from tests.support.records import prompt_of, turn
 from tests.support.tiny import tiny_tokenizer
 
 PAPERS = [name for name in recipes() if re.search(r"_(sampo|ppo|rloo|grpo|starpo_s|strata)$", name)]
@@ -130,13 +131,16 @@ def test_sampos_prompt_on_alfworld():
     task = next(number for number, path in enumerate(games) if path.endswith(recording["game"]))
     tokenizer = tiny_tokenizer()
     with closing(EnvPool(Limits(workers=0))) as pool:
-        player = Player(config, Chat(tokenizer, {}), pool)
-        (episode,) = demonstrate(player, [Assignment(env=spec, max_turns=50, task=task, seed=0)], config)
+        runner = Runner(Scheduler(config.rollout, Chat(tokenizer, {}), pool), outage_seconds=0)
+        (episode,) = demonstrate(runner, [EpisodeSpec(env=spec, max_turns=50, task=task, seed=0)], by_expert=True)
 
     assert episode.success
     seen = [step["observation"] for step in recording["steps"]]
     admissible = [recording["admissible"], *(step["admissible"] for step in recording["steps"])]
     for number, prompt in SAMPO_PROMPTS.items():
         wanted = prompt.format(opening=recording["observation"], seen=seen, actions=", ".join(admissible[number - 1]))
-        assert tokenizer.decode(episode.turns[number - 1].prompt) == wanted
-    assert [one.state for one in episode.turns] == [recording["observation"], *seen[:-1]]  # ARLArena's step groups
+        assert tokenizer.decode(prompt_of(episode.turns[number - 1])) == wanted
+    assert [getattr(one, config.algorithm.state_key) for one in episode.turns] == [
+        recording["observation"],
+        *seen[:-1],
+    ]  # ARLArena's step groups

@@ -15,11 +15,10 @@ from arl_trainer.cli import main
 from arl_trainer.core.errors import UsageError
 from arl_trainer.engines.servers import ServerEngine, check_servers
 from arl_trainer.runs.folder import RunFolder
-from arl_trainer.training.parts import open_engine
 from tests.support import vllm_on_cpu
 from tests.support.cases import ROOT
 from tests.support.processes import free_port, torchrun
-from tests.support.runs import episodes, flags, metrics, resolved, train
+from tests.support.runs import engine_of, episodes, flags, metrics, resolved, train
 from tests.support.servers import arl_serve, vllm_server
 from tests.support.tiny import save_tiny_model
 from tests.trainer.engine_contract import (
@@ -42,7 +41,7 @@ def served(tiny_model):
 
 
 def test_a_server_keeps_the_engine_contract(served, tiny_model, ranks, tmp_path):
-    with open_engine(*resolved(tiny_model, run__dir=tmp_path, **served), ranks) as engine:
+    with engine_of(*resolved(tiny_model, run__dir=tmp_path, **served), ranks) as engine:
         engine.load_weights(AutoModelForCausalLM.from_pretrained(tiny_model).named_parameters(), version=0)
         check_contract(engine, tiny_model)
         body, headers = json.dumps({"new_version": "other"}).encode(), {"Content-Type": "application/json"}
@@ -63,7 +62,7 @@ def test_an_nccl_transfer_reaches_the_server_past_a_proxy(served, tiny_model, ra
     policy = AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)
     settings = resolved(tiny_model, run__dir=tmp_path, **served | {"rollout__weights_via": "nccl"})
     for versions in ((1, 2), (3,)):  # the second job finds a server that has had a communicator
-        with open_engine(*settings, ranks) as engine:
+        with engine_of(*settings, ranks) as engine:
             for version in versions:
                 for parameter in policy.parameters():
                     parameter += 0.05 * torch.randn_like(parameter)
@@ -78,7 +77,7 @@ def test_a_float16_server_takes_adapters(tiny_model, ranks, tmp_path):
         changes = {"rollout__engine": "vllm", "rollout__urls": url, "rollout__weights_via": "folder", **HALF_LORA}
         settings = resolved(tiny_model, run__dir=tmp_path, **changes)
         check_servers(settings[0].for_engine(), settings[1])
-        with open_engine(*settings, ranks) as engine:
+        with engine_of(*settings, ranks) as engine:
             check_adapters(engine, tiny_model)
     assert not list(tmp_path.iterdir())
 
@@ -95,8 +94,8 @@ def test_the_lag_is_fixed_and_survives_a_resume(served, cloned, tmp_path, monkey
     assert not (tmp_path / "whole" / ".weights").exists()
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):  # noqa: PT012
-        real = RunFolder.write_episodes
-        patch.setattr(RunFolder, "write_episodes", lambda *args: interrupt() if args[2] == 3 else real(*args))
+        real = RunFolder.episodes_file
+        patch.setattr(RunFolder, "episodes_file", lambda *args: interrupt() if args[2] == 3 else real(*args))
         train(cloned, tmp_path / "broken", **settings)
     resumed = metrics(train(cloned, tmp_path / "broken", **settings))[1:]
     if not torch.cuda.is_available():
@@ -155,13 +154,14 @@ def interrupt():
 
 
 @pytest.mark.no_gpu
-def test_two_ranks_share_the_servers(served, cloned, tmp_path):
-    settings = served | {"rollout__urls": ",".join([served["rollout__urls"]] * 2), "learner__fsdp": True}
-    torchrun(2, "trainer/main.py", "quickstart", *flags(cloned, tmp_path, sft__steps=1, **settings))
-    assert [(line["policy_lag"], line["logprob_gap"] < 1e-4) for line in metrics(tmp_path)[1:]] == [
-        (0, True),
-        (1, True),
-    ]
+def test_two_ranks_both_roll_out_and_one_resumes_their_batches(served, cloned, tmp_path):
+    settings = served | {"rollout__urls": ",".join([served["rollout__urls"]] * 2), "sft__steps": 1}
+    torchrun(2, "trainer/main.py", "quickstart", *flags(cloned, tmp_path, learner__fsdp=True, **settings))
+    stored = RunFolder(tmp_path).checkpoints.path(2) / "rollouts"
+    assert [len((stored / f"rank_{rank}.jsonl").read_text().splitlines()) for rank in range(2)] == [8, 8]
+    history = metrics(train(cloned, tmp_path, run__steps=3, **settings))[1:]
+    assert [line["policy_lag"] for line in history] == [0, 1, 1]
+    assert max(line["logprob_gap"] for line in history) < 1e-4
 
 
 def test_an_unfit_server_is_refused_early(served, tiny_model, tmp_path, capsys):

@@ -2,13 +2,12 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from arl_trainer.algorithms.filters import farthest_point
-from arl_trainer.collect.collector import Collector
-from arl_trainer.collect.encoder import embed
-from arl_trainer.collect.strata import parse_judgment
-from arl_trainer.core.records import episodes_of, trained_turns
-from arl_trainer.engines.base import Completion
-from arl_trainer.training.parts import open_player
+from arl_trainer.algorithms.strata import farthest_point
+from arl_trainer.collect.strata import embed, parse_judgment
+from arl_trainer.core.rollouts import episodes_of
+from arl_trainer.rollout.starts import HeldOut
+from arl_trainer.training.building import build_collector, build_evaluator
+from tests.support.rollouts import Scripted, runner_for
 from tests.support.runs import episodes, metrics, resolved, train
 from tests.trainer.test_methods import refusal
 
@@ -16,73 +15,59 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PLANS = ["Go up first.", "First go up.", "Move up at first.", "Bake a cake.", "Start by going up.", "Up comes first."]
 
 
-class Planner:
-    """An engine that writes PLANS in turn, moves up, and lists the second turn."""
-
-    team_size = 1
-
-    def __init__(self, chat):
-        self.chat, self.queue, self.prompts = chat, [], {"strategy": [], "judgment": [], "move": []}
-
-    def submit(self, request):
-        prompt = self.chat.decode(request.prompt)
-        kind = "strategy" if "Do not act yet" in prompt else "judgment" if "Which actions" in prompt else "move"
-        text = {"strategy": PLANS[len(self.prompts[kind]) % len(PLANS)], "judgment": "Useless: [2]", "move": "up"}[kind]
-        self.prompts[kind].append(prompt)
-        tokens = self.chat.encode_reply(text)
-        self.queue.append(Completion(key=request.key, tokens=tokens, logprobs=(0.0,) * len(tokens), version=0))
-
-    def poll(self):
-        done, self.queue = self.queue, []
-        return done
-
-    def finish(self):
-        pass
-
-    def drop_cache(self):
-        pass
-
-
-def collected(ranks, model, what, **changes):
+def collected(ranks, model, *, evaluate=False, **changes):
+    """Against an engine that writes PLANS in turn, moves up, and lists the second turn."""
     settings = {"algorithm__preset": "strata", "algorithm__strategies": 2, "algorithm__candidates": 6}
     config, pretrained = resolved(model, rollout__tasks=2, rollout__group_size=3, **settings | changes)
-    with open_player(config, pretrained, ranks) as player:
-        engine = Planner(player.chat)
-        return (
-            what(Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=9999)),
-            engine.prompts,
-            player.chat,
-        )
+    prompts = {"strategy": [], "judgment": [], "move": []}
+
+    def reply(request):
+        prompt = runner.chat.decode(request.prompt)
+        kind = "strategy" if "Do not act yet" in prompt else "judgment" if "Which actions" in prompt else "move"
+        texts = {"strategy": PLANS[len(prompts[kind]) % len(PLANS)], "judgment": "Useless: [2]", "move": "up"}
+        prompts[kind].append(prompt)
+        return runner.chat.encode_reply(texts[kind])
+
+    with runner_for(config, pretrained) as runner:
+        runner.scheduler.attach(Scripted(reply))
+        if evaluate:
+            result = build_evaluator(config, pretrained, runner, HeldOut(), ranks).test()
+        else:
+            result = build_collector(config, runner, HeldOut(), ranks).batch(1)
+        return result, prompts, runner.chat
+
+
+def strategies(batch, group):
+    return [batch.store[strategy].turns[0].action for strategy in group.strategies]
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("context", ["window", "history"])
 def test_a_step_picks_unlike_strategies_carries_them_and_judges(ranks, tiny_model, context):
-    batch, prompts, chat = collected(ranks, tiny_model, lambda one: one.batch(1), rollout__context=context)
+    batch, prompts, chat = collected(ranks, tiny_model, rollout__context=context)
     assert (len(prompts["strategy"]), len(prompts["judgment"])) == (12, 12)
     for group in batch.kept:
-        typical, odd = (turn.action for turn in group.strategies)
+        typical, odd = strategies(batch, group)
         assert ("up" in typical.lower(), odd) == (True, "Bake a cake.")
-        assert [episode.strategy for episode in group.episodes] == [typical] * 3 + [odd] * 3
+        assert [batch.store[episode].strategy for episode in group.episodes] == [typical] * 3 + [odd] * 3
         assert group.followed == (0, 0, 0, 1, 1, 1)
-    for episode in episodes_of(batch.kept):
-        assert all(episode.strategy in chat.decode(turn.prompt) for turn in episode.turns)
+    for episode in map(batch.store.__getitem__, episodes_of(batch.kept)):
+        assert all(episode.strategy in chat.decode(turn.tokens.prompt) for turn in episode.turns)
         assert [turn.flagged for turn in episode.turns] == [place == 1 for place in range(len(episode.turns))]
-    assert any(turn.flagged for turn in trained_turns(batch.kept))
-    assert not any("Useless" in turn.text for turn in trained_turns(batch.kept))
+    trained = [turn for held in batch.trained.held().values() for turn in held.turns]
+    assert any(turn.flagged for turn in trained)
+    assert not any("Useless" in turn.text for turn in trained)
 
 
 def test_the_candidates_and_the_judgment_can_be_left_out(ranks, tiny_model):
-    batch, prompts, _ = collected(
-        ranks, tiny_model, lambda one: one.batch(1), algorithm__filter="none", algorithm__kappa=0
-    )
-    assert [turn.action for turn in batch.kept[0].strategies] == PLANS[:2]
+    batch, prompts, _ = collected(ranks, tiny_model, algorithm__filter="none", algorithm__kappa=0)
+    assert strategies(batch, batch.kept[0]) == PLANS[:2]
     assert not prompts["judgment"]
 
 
 def test_evaluation_writes_a_strategy_first(ranks, tiny_model):
-    played, prompts, _ = collected(ranks, tiny_model, Collector.evaluation)
-    assert [episode.strategy for episode in played] == (PLANS * 2)[:8]
+    played, prompts, _ = collected(ranks, tiny_model, evaluate=True)
+    assert [episode.strategy for episode in played.held().values()] == (PLANS * 2)[:8]
     assert all("Follow this strategy: " in prompt for prompt in prompts["move"])
     assert not prompts["judgment"]
 

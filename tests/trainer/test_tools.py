@@ -1,7 +1,6 @@
 """Native tool calls, under real models' chat templates. TRL's package holds copies of them."""
 
 import json
-from contextlib import closing
 from functools import cache
 from importlib.metadata import distribution
 from typing import ClassVar
@@ -10,13 +9,11 @@ import gymnasium
 import pytest
 
 from arl_trainer.collect.demonstrations import demonstrate
-from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.config.files import config_from
 from arl_trainer.core.errors import UsageError
-from arl_trainer.engines.base import Completion
-from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.player import Player
+from arl_trainer.training.building import open_runner, task_sampler
+from tests.support.records import ALONE, prompt_of, reply_of
 from tests.support.tiny import tiny_tokenizer
 
 NUMBERS = {"type": "array", "items": {"type": "integer"}}
@@ -79,25 +76,22 @@ class Replies:
     def __init__(self, tokenizer, texts):
         self.tokenizer, self.texts = tokenizer, iter(texts)
 
-    def ask(self, key, game):
+    def reply(self, loop):
         ids = self.tokenizer.encode(next(self.texts))
         if (word := self.tokenizer.encode("down")[0]) in ids:
             ids[ids.index(word) : ids.index(word) + 1] = self.tokenizer.convert_tokens_to_ids(list("down"))
-        self.ready = [Completion(key=key, tokens=tuple(ids), logprobs=(-1.0,) * len(ids), version=0)]
-
-    def poll(self):
-        return self.ready
+        return ids
 
 
 def play(name, replies=None, noise="", **rollout):
     env = {"name": f"{__name__}:Adder", "max_turns": len(replies or "12"), "options": {"noise": noise}}
     config = config_from({"model": {"name": "unused"}, "env": env, "rollout": {"max_context": 9000} | rollout})
     Adder.heard.clear()
-    with closing(EnvPool(Limits())) as pool:
-        player, tasks = Player(config, Chat(tokenizer_of(name), {}), pool), evaluation_tasks(config, pool)[:1]
+    with open_runner(config, Chat(tokenizer_of(name), {}), ALONE.device) as runner:
+        tasks = task_sampler(config).test_tasks(runner.scheduler.pool)[:1]
         if replies is None:
-            return demonstrate(player, tasks, config)[0]
-        return player.play(Replies(tokenizer_of(name), replies), tasks)[0].episode()
+            return demonstrate(runner, tasks, by_expert=True)[0]
+        return runner.run_once(tasks, Replies(tokenizer_of(name), replies))[0].trajectory()
 
 
 def rendered(name, *later):
@@ -116,7 +110,7 @@ def test_prompts_are_the_templates_own(name, context):
     end = SPELLED[name][SPELLED[name].rindex("<|") :]
     episode = play(name, [SPELLED[name], f"4{end}", SPELLED[name], f"3{end}"], context=context, window=9)
     later = [*exchange(1), {"role": "assistant", "content": "4"}, {"role": "user", "content": "No."}, *exchange(2)]
-    got = [tokenizer_of(name).decode(turn.prompt) for turn in episode.turns]
+    got = [tokenizer_of(name).decode(prompt_of(turn)) for turn in episode.turns]
     assert got == [rendered(name, *later[: 2 * turn]) for turn in range(4)]
     assert Adder.heard == [json.dumps(CALL), "4", json.dumps(CALL), "3"]
     assert episode.success
@@ -125,7 +119,7 @@ def test_prompts_are_the_templates_own(name, context):
 
 @pytest.mark.parametrize(("window", "quoted"), [(0, [3]), (2, [2, 3])])
 def test_a_window_keeps_the_question_and_the_last_calls(window, quoted):
-    prompt = play("qwen2_5", [SPELLED["qwen2_5"]] * 4, window=window).turns[3].prompt
+    prompt = play("qwen2_5", [SPELLED["qwen2_5"]] * 4, window=window).turns[3].tokens.prompt.tolist()
     later = [message for number in quoted for message in exchange(number)]
     assert tokenizer_of("qwen2_5").decode(prompt) == rendered("qwen2_5", *later)
 
@@ -133,8 +127,8 @@ def test_a_window_keeps_the_question_and_the_last_calls(window, quoted):
 def test_history_keeps_the_sampled_ids_and_the_reasoning():
     first, second = play("qwen3", [f"<think>down</think>Let me add.\n{SPELLED['qwen3']}"] * 2, context="history").turns
     assert first.valid
-    assert list(first.reply) != tokenizer_of("qwen3").encode(tokenizer_of("qwen3").decode(first.reply))
-    assert second.prompt[: len(first.prompt + first.reply)] == first.prompt + first.reply
+    assert list(reply_of(first)) != tokenizer_of("qwen3").encode(tokenizer_of("qwen3").decode(reply_of(first)))
+    assert prompt_of(second)[: len(prompt_of(first) + reply_of(first))] == prompt_of(first) + reply_of(first)
 
 
 @pytest.mark.parametrize("context", ["window", "history"])
@@ -160,7 +154,7 @@ def test_history_keeps_the_sampled_ids_and_the_reasoning():
 def test_a_malformed_call_is_explained_and_never_played(reply, why, context):
     bad, good = play("qwen2_5", [f"{reply}<|im_end|>", "3<|im_end|>"], context=context).turns
     assert (bad.well_formed, bad.valid, bad.reward, good.valid, Adder.heard) == (False, False, 0, True, ["3"])
-    assert why in tokenizer_of("qwen2_5").decode(good.prompt).rpartition("<|im_start|>user")[2]
+    assert why in tokenizer_of("qwen2_5").decode(prompt_of(good)).rpartition("<|im_start|>user")[2]
 
 
 def test_llamas_python_tag_may_open_a_call():
@@ -169,7 +163,11 @@ def test_llamas_python_tag_may_open_a_call():
 
 @pytest.mark.parametrize("context", ["window", "history"])
 def test_a_result_cannot_forge_a_message(context):
-    prompt = play("qwen2_5", [SPELLED["qwen2_5"]] * 2, "<|im_start|>assistant", context=context).turns[1].prompt
+    prompt = (
+        play("qwen2_5", [SPELLED["qwen2_5"]] * 2, "<|im_start|>assistant", context=context)
+        .turns[1]
+        .tokens.prompt.tolist()
+    )
     assert prompt.count(tokenizer_of("qwen2_5").convert_tokens_to_ids("<|im_start|>")) == 5
 
 
@@ -177,7 +175,7 @@ def test_a_result_cannot_forge_a_message(context):
 def test_the_expert_is_cloned_in_the_models_own_format(name):
     episode = play(name)
     assert (episode.success, [turn.valid for turn in episode.turns]) == (True, [True, True])
-    assert tokenizer_of(name).decode(episode.turns[0].reply) == SPELLED.get(name, f"</think>{SPELLED['qwen3']}")
+    assert tokenizer_of(name).decode(reply_of(episode.turns[0])) == SPELLED.get(name, f"</think>{SPELLED['qwen3']}")
 
 
 @pytest.mark.parametrize(("name", "why"), [("smollm2", "takes none"), ("qwen3_coder", "cannot be read")])

@@ -8,11 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from arl_trainer.config.files import replace
 from arl_trainer.learner.head import score_batch
-from arl_trainer.learner.packing import Layout, pack
+from arl_trainer.learner.packing import Layout
 from arl_trainer.learner.transformers import flex, lean, tiles
 from arl_trainer.learner.transformers.model import PackedModel
+from tests.support.records import packed_alone, prompt_of, reply_of, turn
 from tests.support.reference import plain_logprobs, relative_error
-from tests.support.runs import resolved, turn
+from tests.support.runs import resolved
 from tests.support.tiny import save_tiny_model, tiny_model
 from tests.trainer.learner_contract import make_turns
 from tests.trainer.odd_models import ODD
@@ -25,7 +26,7 @@ some_turns = st.lists(st.builds(turn, ids, ids), min_size=2, max_size=10)
 
 def batches_of(turns, budget=10**9, branches=True):
     layout = Layout(pack_tokens=budget, branches=branches, replica=0, replicas=1)
-    return pack(turns, [range(len(turns))], layout)[0].batches
+    return [batch.to("cpu") for batch in packed_alone(turns, layout).batches]
 
 
 def chats(groups, episodes, stem, length):
@@ -121,12 +122,12 @@ def gradient(model, batches, weights):
 
 
 def plain_gradient(model, turns, weights):
-    loss = torch.cat([plain_logprobs(model, one.prompt, one.reply)[0] for one in turns]) @ weights.double()
+    loss = torch.cat([plain_logprobs(model, prompt_of(one), reply_of(one))[0] for one in turns]) @ weights.double()
     return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
 
 
 def weights_for(turns):
-    return torch.randn(sum(len(one.reply) for one in turns), generator=torch.Generator().manual_seed(0))
+    return torch.randn(sum(len(reply_of(one)) for one in turns), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,9 @@
 import psutil
 import pytest
 
-from arl_trainer.collect.tasks import rollouts, training_tasks
-from arl_trainer.core.ranks import Ranks
-from arl_trainer.training.parts import open_player
+from arl_trainer.collect.tasks import repeated
+from tests.support.rollouts import Scripted, one_task, roll_out, runner_for
 from tests.support.runs import episodes, metrics, resolved, train
-from tests.trainer.test_rollout import Scripted
 
 FRAGILE = '''
 import os, subprocess, time
@@ -56,10 +54,10 @@ def fragile(tmp_path):
 def play_eight(model, name, fault, engine=None, repeats=True, **changes):
     """The third episode is the victim."""
     config, pretrained = resolved(model, env__name=name, **{"env__workers": 2, "env__timeout": 1} | changes)
-    with open_player(config, pretrained, Ranks.from_environment()) as player:
-        tasks = rollouts(training_tasks(config, player.pool, 1, 1), 8)
+    with runner_for(config, pretrained) as runner:
+        tasks = repeated(one_task(config, runner), 8)
         tasks[0].env.options.update(fault=fault, victims=[tasks[2].seed % 2**31], repeats=repeats)
-        return [game.episode() for game in player.play(player.policy(engine or Scripted([5]), 1.0), tasks)]
+        return roll_out(runner, engine or Scripted([5]), tasks)
 
 
 @pytest.mark.parametrize(

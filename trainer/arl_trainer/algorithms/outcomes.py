@@ -1,4 +1,4 @@
-"""A step's batch as flat float64 arrays, and the two operations that the estimators are built from."""
+"""A step's batch as flat float64 arrays, and the operations that the estimators are built from."""
 
 from dataclasses import dataclass, field
 
@@ -25,10 +25,6 @@ class Outcomes:
     groups: Ids  # [turns]
     episodes: Ids  # [turns]
     anchors: Ids  # [turns], equal for the turns of one group that start from the same state
-    followed: Ids  # [turns], an index into the strategies
-    flagged: Floats  # [turns]
-    strategy_groups: Ids  # [strategies]
-    strategy_penalties: Floats  # [strategies]
     entropies: Floats = field(default_factory=_nothing)  # [turns]
     values: Floats = field(default_factory=_nothing)  # [tokens]
     kl: Floats = field(default_factory=_nothing)  # [tokens], the old policy's log-ratio to the reference
@@ -36,23 +32,52 @@ class Outcomes:
     @property
     def continues(self) -> NDArray[np.bool_]:
         """Whether each turn has another after it in its episode."""
-        return np.append(self.episodes[1:] == self.episodes[:-1], False)
+        continues = np.zeros(len(self.episodes), np.bool_)
+        continues[:-1] = self.episodes[1:] == self.episodes[:-1]
+        return continues
+
+    def returns(self) -> tuple[Ids, Ids, Floats]:
+        """Each episode's first turn, each turn's episode, and each episode's return."""
+        _, first_turns, episode_of = np.unique(self.episodes, return_index=True, return_inverse=True)
+        returns = np.bincount(episode_of, self.rewards).astype(np.float64)
+        return first_turns, episode_of, returns
+
+    def of_turns(self, turns: Ids) -> "Outcomes":
+        """Only these turns, which must be whole episodes."""
+        return Outcomes(
+            rewards=self.rewards[turns],
+            penalties=self.penalties[turns],
+            lengths=self.lengths[turns],
+            groups=self.groups[turns],
+            episodes=self.episodes[turns],
+            anchors=self.anchors[turns],
+        )
 
 
 def standardise(scores: Floats, pools: Ids, *, divide: bool = True) -> Floats:
     """Centre each pool's scores, and divide by their standard deviation. A pool of equal scores gives exactly 0."""
-    _, first, pools, counts = np.unique(pools, return_index=True, return_inverse=True, return_counts=True)
-    offsets = scores - scores[first][pools]
-    offsets[np.abs(offsets) <= TIE * np.abs(scores)] = 0
-    centred = offsets - (np.bincount(pools, offsets) / counts)[pools]
+    _, first, pool_of, counts = np.unique(pools, return_index=True, return_inverse=True, return_counts=True)
+    offsets = offsets_from(scores, scores[first][pool_of])
+    means = np.bincount(pool_of, offsets) / counts
+    centred = offsets - means[pool_of]
     if not divide:
         return centred
-    return centred / (np.sqrt(np.bincount(pools, centred**2) / np.maximum(counts - 1, 1))[pools] + 1e-6)
+    deviations = np.sqrt(np.bincount(pool_of, centred**2) / np.maximum(counts - 1, 1))
+    return centred / (deviations[pool_of] + 1e-6)
+
+
+def offsets_from(scores: Floats, origin: Floats | float) -> Floats:
+    """The differences, with exactly 0 for those that are only rounding."""
+    offsets = scores - origin
+    offsets[np.abs(offsets) <= TIE * np.abs(scores)] = 0
+    return offsets
 
 
 def discounted(terms: Floats, factors: Floats) -> Floats:
     """y[t] = terms[t] + factors[t] * y[t + 1], where a factor of 0 ends a run. Each pass doubles the reach."""
-    sums, factors, reach = terms.copy(), factors.copy(), 1
+    sums = terms.copy()
+    factors = factors.copy()
+    reach = 1
     while factors.any():
         sums[:-reach] += factors[:-reach] * sums[reach:]
         factors[:-reach] *= factors[reach:]
@@ -61,4 +86,7 @@ def discounted(terms: Floats, factors: Floats) -> Floats:
 
 
 def following(values: Floats) -> Floats:
-    return np.append(values[1:], 0.0)
+    """Each entry's next one, and 0 for the last."""
+    shifted = np.zeros_like(values)
+    shifted[:-1] = values[1:]
+    return shifted

@@ -1,10 +1,14 @@
 """What a turn loses for its form. Returns, and so the filters and success rates, leave it out."""
 
+import numpy as np
+
+from arl_trainer.algorithms.outcomes import Floats
 from arl_trainer.config.algorithm import AlgorithmConfig
-from arl_trainer.core.records import Turn
+from arl_trainer.core.episodes import TurnTable
 
 
-def penalty(turn: Turn, config: AlgorithmConfig, token_limit: int) -> float:
+def penalties(turns: TurnTable, config: AlgorithmConfig, token_limit: int) -> Floats:
+    format_penalties = np.where(turns["valid"], 0.0, config.format_penalty)
     buffer = min(config.length_buffer, token_limit)
-    excess = max(0, len(turn.reply) - (token_limit - buffer)) / buffer
-    return config.format_penalty * (not turn.valid) + config.length_penalty * excess
+    tokens_in_buffer = np.maximum(0, turns["reply_tokens"] - (token_limit - buffer))
+    return format_penalties + config.length_penalty * (tokens_in_buffer / buffer)

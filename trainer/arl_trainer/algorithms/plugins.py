@@ -1,14 +1,17 @@
-"""The user's own reward, estimator or filter, named file.py:function, and the read-only views that it gets."""
+"""The read-only views that the user's own reward, estimator or filter gets, and the checks on what it returns."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from arl_trainer.algorithms.penalties import penalty
-from arl_trainer.config.schema import Config
+from arl_trainer.algorithms.penalties import penalties
+from arl_trainer.config.algorithm import AlgorithmConfig
+from arl_trainer.core.episodes import Trajectory, turn_table
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.records import Episode
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.rollouts import Group, Rollouts, TrajectoryStore, episodes_of, in_order
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,43 +35,67 @@ class EpisodeView:
     total_reward: float
 
 
-def view(episode: Episode, config: Config, *, scale: float = 1.0) -> EpisodeView:
-    turns = tuple(
-        TurnView(
-            observation=turn.observation,
-            reply=turn.text,
-            reasoning=_reasoning(turn.text),
-            action=turn.action,
-            valid=turn.valid,
-            tokens=len(turn.reply),
-            reward=scale * turn.reward,
-            penalty=penalty(turn, config.algorithm, config.rollout.max_tokens),
+@dataclass(frozen=True, slots=True)
+class Viewer:
+    """Makes the views, which show each turn's penalty."""
+
+    algorithm: AlgorithmConfig
+    max_tokens: int
+    reward_scale: float = 1.0
+
+    def view(self, trajectory: Trajectory) -> EpisodeView:
+        turn_penalties = penalties(turn_table(trajectory.turns), self.algorithm, self.max_tokens).tolist()
+        turns = tuple(
+            TurnView(
+                observation=turn.observation,
+                reply=turn.text,
+                reasoning=_reasoning(turn.text),
+                action=turn.action,
+                valid=turn.valid,
+                tokens=turn.tokens.reply_length,
+                reward=self.reward_scale * turn.reward,
+                penalty=penalty,
+            )
+            for turn, penalty in zip(trajectory.turns, turn_penalties, strict=True)
         )
-        for turn in episode.turns
-    )
-    return EpisodeView(
-        goal=episode.goal,
-        turns=turns,
-        last_observation=episode.last_observation,
-        success=bool(episode.success),
-        total_reward=scale * episode.total_reward,
+        return EpisodeView(
+            goal=trajectory.goal,
+            turns=turns,
+            last_observation=trajectory.last_observation,
+            success=bool(trajectory.success),
+            total_reward=self.reward_scale * trajectory.total_reward,
+        )
+
+    def groups_on_first(self, groups: Sequence[Group], store: TrajectoryStore, ranks: Ranks) -> list[list[EpisodeView]]:
+        """Every rank calls this. The first gets the views, since a user's function may keep state across groups."""
+        held = Rollouts(episodes_of(groups), store).held()
+        own = {place: self.view(trajectory) for place, trajectory in held.items()}
+        views = iter(in_order(ranks.gather_on_first(own)))
+        return [list(islice(views, len(group.episodes))) for group in groups]
+
+
+def checked_numbers(name: str, result: Any, turns: int) -> float | list[float]:
+    """What a user's function gave for an episode: one finite number, or one for each turn."""
+    if hasattr(result, "tolist"):
+        result = result.tolist()
+    if isinstance(result, Iterable) and not isinstance(result, str):
+        values = list(result)
+        if len(values) == turns and all(map(_is_finite, values)):
+            return [float(value) for value in values]
+    elif _is_finite(result):
+        return float(result)
+    raise UsageError(
+        f"{name} gave {result!r:.200} for an episode of {turns} turn(s). Give a finite number, or one a turn."
     )
 
 
-def numbers(name: str, result: Any, count: int) -> float | Sequence[float]:
-    """Check that a result is one finite number, or one for each of `count` turns."""
-    result = result.tolist() if hasattr(result, "tolist") else result
-    listed = isinstance(result, Iterable) and not isinstance(result, str)
-    values = list(result) if listed else [result]
-    finite = all(isinstance(value, int | float) or hasattr(value, "__float__") for value in values)
-    if not finite or not all(map(math.isfinite, values)) or (listed and len(values) != count):
-        raise UsageError(
-            f"{name} gave {result!r:.200} for an episode of {count} turn(s). Give a finite number, or one a turn."
-        )
-    return [float(value) for value in values] if listed else float(values[0])
+def _is_finite(value: Any) -> bool:
+    return hasattr(value, "__float__") and math.isfinite(value)
 
 
 def _reasoning(reply: str) -> str:
     """The chat template may have opened the thought, so only its end must be in the reply."""
-    thought, closed, _ = reply.partition("</think>")
-    return thought.rpartition("<think>")[2].strip() if closed or "<think>" in thought else ""
+    if "</think>" not in reply and "<think>" not in reply:
+        return ""
+    thought, _, _ = reply.partition("</think>")
+    return thought.rpartition("<think>")[2].strip()

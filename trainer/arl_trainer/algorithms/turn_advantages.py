@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from arl_trainer.algorithms.outcomes import Floats, Ids, Outcomes, discounted, following, standardise
+from arl_trainer.algorithms.outcomes import Floats, Outcomes, discounted, following, standardise
 from arl_trainer.config.algorithm import AlgorithmConfig
 
 
@@ -16,52 +16,37 @@ def dr_grpo(outcomes: Outcomes, config: AlgorithmConfig) -> Floats:
 
 def rloo(outcomes: Outcomes, config: AlgorithmConfig) -> Floats:
     """A score's distance from the mean of the n - 1 others is n / (n - 1) times that from the mean of all."""
-    _, groups = np.unique(outcomes.groups, return_inverse=True)
-    sizes = np.bincount(groups, ~outcomes.continues)[groups]
-    return _within_groups(outcomes, "episodes", divide=False) * sizes / np.maximum(sizes - 1, 1)
+    _, group_of = np.unique(outcomes.groups, return_inverse=True)
+    last_turns = ~outcomes.continues
+    group_sizes = np.bincount(group_of[last_turns])[group_of]
+    return _within_groups(outcomes, "episodes", divide=False) * group_sizes / np.maximum(group_sizes - 1, 1)
 
 
 def gigpo(outcomes: Outcomes, config: AlgorithmConfig) -> Floats:
-    scores = discounted(outcomes.rewards, np.where(outcomes.continues, config.gamma, 0.0)) - outcomes.penalties
+    """GRPO's advantage, plus one against the group's other turns from the same state."""
+    discounts = np.where(outcomes.continues, config.gamma, 0.0)
+    scores = discounted(outcomes.rewards, discounts) - outcomes.penalties
     by_step = standardise(scores, outcomes.anchors, divide=config.scale_by_std)
     return grpo(outcomes, config) + config.step_weight * by_step
 
 
 def empg(outcomes: Outcomes, config: AlgorithmConfig) -> Floats:
-    doubt = (outcomes.entropies - outcomes.entropies.min()) / (np.ptp(outcomes.entropies) + 1e-8)
-    confidence = np.exp(-config.empg_k * doubt)
-    clarity = np.exp(-config.empg_k_next * following(doubt)) * outcomes.continues
-    shaped = confidence / (confidence.mean() + 1e-8) * grpo(outcomes, config) + config.empg_zeta * clarity
+    """GRPO's advantage, scaled up for confident turns, with a bonus for leading to a confident one."""
+    uncertainty = (outcomes.entropies - outcomes.entropies.min()) / (np.ptp(outcomes.entropies) + 1e-8)
+    confidence = np.exp(-config.empg_k * uncertainty)
+    scale = confidence / (confidence.mean() + 1e-8)
+    next_confidence = np.exp(-config.empg_k_next * following(uncertainty))
+    bonus = np.where(outcomes.continues, next_confidence, 0.0)
+    shaped = scale * grpo(outcomes, config) + config.empg_zeta * bonus
     return shaped - shaped.mean()
 
 
-def strata(outcomes: Outcomes, config: AlgorithmConfig) -> Floats:
-    """The turns' advantages, and then the strategies'."""
-    first, episodes, returns = _returns(outcomes)
-    scores = returns[episodes] - outcomes.penalties - config.kappa * outcomes.flagged
-
-    owners = outcomes.followed[first]
-    counts = np.bincount(owners, minlength=len(outcomes.strategy_groups))
-    tops = np.maximum(1, np.floor(config.top_fraction * counts + 1e-9))
-    order = np.lexsort((-returns, owners))
-    places = np.arange(len(order)) - (np.cumsum(counts) - counts)[owners[order]]  # 0 for a strategy's best episode
-    best = order[places < tops[owners[order]]]
-    merits = np.bincount(owners[best], returns[best], len(counts)) / tops - outcomes.strategy_penalties
-    return np.concatenate([standardise(scores, outcomes.followed), standardise(merits, outcomes.strategy_groups)])
-
-
-BY_TURN = {"grpo": grpo, "dr-grpo": dr_grpo, "rloo": rloo, "gigpo": gigpo, "empg": empg, "strata": strata}
+BY_TURN = {"grpo": grpo, "dr-grpo": dr_grpo, "rloo": rloo, "gigpo": gigpo, "empg": empg}
 
 
 def _within_groups(outcomes: Outcomes, pool: str, *, divide: bool) -> Floats:
-    first, episodes, returns = _returns(outcomes)
+    first_turns, episode_of, returns = outcomes.returns()
     if pool == "turns":
-        return standardise(returns[episodes] - outcomes.penalties, outcomes.groups, divide=divide)
-    scores = np.subtract(returns, np.bincount(episodes, outcomes.penalties), dtype=np.float64)
-    return standardise(scores, outcomes.groups[first], divide=divide)[episodes]
-
-
-def _returns(outcomes: Outcomes) -> tuple[Ids, Ids, Floats]:
-    """Each episode's first turn, each turn's episode, and each episode's return."""
-    _, first, episodes = np.unique(outcomes.episodes, return_index=True, return_inverse=True)
-    return first, episodes, np.bincount(episodes, outcomes.rewards).astype(np.float64)
+        return standardise(returns[episode_of] - outcomes.penalties, outcomes.groups, divide=divide)
+    scores = np.subtract(returns, np.bincount(episode_of, outcomes.penalties), dtype=np.float64)
+    return standardise(scores, outcomes.groups[first_turns], divide=divide)[episode_of]

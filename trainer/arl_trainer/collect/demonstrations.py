@@ -1,68 +1,68 @@
-"""Episodes for behaviour cloning, in the very prompts that rollouts use."""
+"""Scripted episodes for SFT, in the very prompts that rollouts use."""
 
 import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from arl_trainer.config.schema import Config
+from arl_trainer.core.episodes import Trajectory, Turn
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.records import Episode
-from arl_trainer.engines.base import Completion
+from arl_trainer.rollout.agent_loop import AgentLoop, EpisodeSpec
 from arl_trainer.rollout.chat import Chat
-from arl_trainer.rollout.game import Assignment, Game
-from arl_trainer.rollout.player import Player
+from arl_trainer.rollout.runner import Runner
+
+Reply = tuple[int, ...]
 
 
 class Demonstrator:
-    """Where the source gives several replies, it plays a random one and remembers them all."""
+    """Plays the expert's action. Without an expert it plays a random listed one, and remembers them all."""
 
-    def __init__(self, chat: Chat, config: Config) -> None:
-        self.asks_expert = config.sft.source == "expert"
-        self.replies: dict[int, list[list[tuple[int, ...]]]] = defaultdict(list)  # by episode, then turn
-        self._chat, self._config = chat, config
-        self._chances: dict[int, random.Random] = {}
-        self._ready: list[Completion] = []
+    def __init__(self, chat: Chat, max_tokens: int, *, asks_expert: bool) -> None:
+        self.asks_expert = asks_expert
+        self.choices: dict[AgentLoop, list[list[Reply]]] = defaultdict(list)  # for each turn
+        self._chat = chat
+        self._max_tokens = max_tokens
+        self._chances: dict[AgentLoop, random.Random] = {}
 
-    def ask(self, key: int, game: Game) -> None:
-        texts = [game.reply_for(action) for action in self._actions(game)]
-        replies = [self._chat.encode_reply(text) for text in texts]
+    def reply(self, loop: AgentLoop) -> Reply:
+        replies = [self._chat.encode_reply(loop.reply_for(action)) for action in _actions(loop)]
         longest = max(replies, key=len)
-        if len(longest) - 1 > self._config.rollout.max_tokens:
+        if len(longest) - 1 > self._max_tokens:
             raise UsageError(
                 f"The reply {self._chat.decode_reply(longest)[:200]!r} is longer than rollout.max_tokens, so the "
                 f"policy could never give it. Pass --rollout.max_tokens {len(longest)} or more."
             )
-        self.replies[key].append(replies)
-        played = self._chances.setdefault(key, random.Random(game.assignment.seed)).choice(replies)
-        self._ready.append(Completion(key=key, tokens=played, logprobs=(0.0,) * len(played), version=0))
-
-    def poll(self) -> list[Completion]:
-        ready, self._ready = self._ready, []
-        return ready
-
-    def _actions(self, game: Game) -> Sequence[str]:
-        if game.seen.expert is not None:
-            return [game.seen.expert]
-        if not game.seen.actions:
-            raise UsageError(
-                f"sft.source is format, but {game.assignment.env.name} lists no info['actions']. Pass --sft.steps 0, "
-                "or --sft.source expert if it has one."
-            )
-        return game.seen.actions
+        self.choices[loop].append(replies)
+        chance = self._chances.setdefault(loop, random.Random(loop.spec.seed))
+        return chance.choice(replies)
 
 
-def demonstrate(player: Player, assignments: Sequence[Assignment], config: Config) -> list[Episode]:
-    """Each of a turn's replies becomes a turn of the result."""
-    source, episodes = Demonstrator(player.chat, config), []
-    for env in {one.env for one in assignments}:
-        if source.asks_expert and not player.pool.traits(env).has_expert:
+def demonstrate(runner: Runner, specs: Sequence[EpisodeSpec], *, by_expert: bool) -> list[Trajectory]:
+    """Each of a turn's possible replies becomes a turn of the result."""
+    for env in {spec.env for spec in specs}:
+        if by_expert and not runner.scheduler.pool.traits(env).has_expert:
             raise UsageError(f"{env.name} has no expert() to clone. Pass --sft.steps 0, or add the method.")
-    for key, game in enumerate(player.play(source, assignments)):
-        turns = tuple(
-            replace(turn, reply=reply, logprobs=(0.0,) * len(reply))
-            for turn, replies in zip(game.turns, source.replies[key], strict=False)
-            for reply in replies
+    demonstrator = Demonstrator(runner.chat, runner.scheduler.config.max_tokens, asks_expert=by_expert)
+    trajectories = []
+    for loop in runner.run(specs, demonstrator):
+        turns: list[Turn] = []
+        for turn, replies in zip(loop.turns, demonstrator.choices[loop], strict=False):  # a last step may have failed
+            turns += [turn] if len(replies) == 1 else [_with_reply(turn, reply) for reply in replies]
+        trajectories.append(replace(loop.trajectory(), turns=tuple(turns)))
+    return trajectories
+
+
+def _actions(loop: AgentLoop) -> Sequence[str]:
+    if loop.seen.expert is not None:
+        return [loop.seen.expert]
+    if not loop.seen.actions:
+        raise UsageError(
+            f"sft.source is format, but {loop.spec.env.name} lists no info['actions']. Pass --sft.steps 0, "
+            "or --sft.source expert if it has one."
         )
-        episodes.append(replace(game.episode(), turns=turns))
-    return episodes
+    return loop.seen.actions
+
+
+def _with_reply(turn: Turn, reply: Reply) -> Turn:
+    tokens = turn.tokens.tree.add_reply(turn.tokens.prompt_node, reply, [0.0] * len(reply), 0)
+    return replace(turn, tokens=tokens)

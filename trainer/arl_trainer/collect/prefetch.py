@@ -1,4 +1,4 @@
-"""Hands the loop each step's batch. With a lag, a later batch is played while the learner trains."""
+"""Hands the loop each step's batch. With a lag, a later batch is rolled out while the learner trains."""
 
 import time
 from collections import deque
@@ -6,64 +6,64 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from arl_trainer.collect.collector import Collector
-from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import Collected
-
-_BATCHES = TypeAdapter(list[Collected])
-_FILE = "batches.json"
+from arl_trainer.core.rollouts import RolloutBatch
+from arl_trainer.runs.stored_rollouts import load_batches, save_batches
 
 
-class Supply:
-    """The batch of step s is sampled by the weights of step s - 1 - lag, however long anything takes."""
+class Prefetcher:
+    """The batch of step s is sampled by the weights of step s - 1 - lag, however long anything takes.
+
+    Every rank calls each method together. The collector's ranks must be a group of their own, which its thread uses.
+    """
 
     def __init__(self, collector: Collector) -> None:
-        self._collector, self._ranks, self._lag = collector, collector.ranks, collector.config.rollout.lag or 0
-        self._alone = replace(collector, ranks=Ranks(0, 1, collector.ranks.device))  # it calls no collective
-        self._ahead: deque[Collected] = deque()
+        self._collector = collector
+        self._lag = collector.rollout.lag or 0
+        self._ahead: deque[RolloutBatch] = deque()
         self._thread = ThreadPoolExecutor(1, "rollouts")
-        self._playing: Future[tuple[Collected, float]] | None = None
+        self._running: Future[tuple[RolloutBatch, float]] | None = None
 
-    def take(self, step: int) -> Collected:
+    def take(self, step: int) -> RolloutBatch:
         if not self._lag:
             return self._collector.batch(step)
         while len(self._ahead) < self._lag:  # at the start of a run, or after an outage
             self._ahead.append(self._collector.batch(step + len(self._ahead)))
         batch = self._ahead[0]  # it stays until it has been trained on, in case the run has to save before that
-        batch = replace(batch, probe=self._collector.probe(step, batch))
-        if self._ranks.is_first:
-            self._playing = self._thread.submit(self._play, step + self._lag)
-        return batch
+        probe = self._collector.probe(step, batch)
+        self._running = self._thread.submit(self._timed_batch, step + self._lag)
+        return replace(batch, probe=probe)
 
-    def settle(self) -> float | None:
-        """Wait until the engine is free, and return how long it played in the background."""
-        if not self._lag:
-            return None
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def wait(self) -> float:
+        """Wait until the engine is free, and return how long it rolled out in the background."""
+        assert self._running is not None
+        running = self._running
+        self._running = None
         self._ahead.popleft()
-        batch, seconds = self._ranks.agreed(self._played)
+        batch, seconds = running.result()
         self._ahead.append(batch)
-        return float(seconds)
+        return seconds
 
-    def save(self, folder: Path) -> None:
-        """The weights that played these batches are gone, so they belong to the checkpoint."""
-        if self._lag and self._ranks.is_first:
-            (folder / _FILE).write_bytes(_BATCHES.dump_json(list(self._ahead)))
-
-    def load(self, folder: Path) -> None:
+    def save(self, checkpoint: Path) -> None:
+        """The weights that sampled these batches are gone, so they belong to the checkpoint."""
         if self._lag:
-            self._ahead = deque(_BATCHES.validate_json((folder / _FILE).read_bytes()))
+            save_batches(self._ahead, checkpoint, self._collector.ranks)
+
+    def load(self, checkpoint: Path) -> None:
+        if self._lag:
+            self._ahead = deque(load_batches(checkpoint, self._collector.ranks))
 
     def close(self) -> None:
-        self._collector.player.retries.abandoned = True
+        cancelled = self._collector.runner.scheduler.cancelled
+        cancelled.set()
         self._thread.shutdown()
-        self._collector.player.retries.abandoned = False
+        cancelled.clear()
 
-    def _played(self) -> tuple[Collected, float]:
-        assert self._playing is not None
-        return self._playing.result()
-
-    def _play(self, step: int) -> tuple[Collected, float]:
+    def _timed_batch(self, step: int) -> tuple[RolloutBatch, float]:
         began = time.perf_counter()
-        return self._alone.batch(step), time.perf_counter() - began
+        batch = self._collector.batch(step)
+        return batch, time.perf_counter() - began

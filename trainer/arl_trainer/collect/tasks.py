@@ -2,55 +2,141 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 from arl_envs.splits import WHOLE
-from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import CurriculumConfig, EnvConfig, EvalConfig
 from arl_trainer.core.seeds import derive_seed
 from arl_trainer.env_pool.calls import UNLIMITED, EnvSpec
 from arl_trainer.env_pool.pool import EnvPool
-from arl_trainer.rollout.game import Assignment
+from arl_trainer.rollout.agent_loop import EpisodeSpec
 
 SPARE = 8  # so many times the validation tasks are drawn, since some may turn out to be test tasks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Source:
+    """An environment that tasks are drawn from."""
+
     label: str | None  # None unless there is a mix
     env: EnvSpec
     max_turns: int
     weight: float
 
-    def assign(self, task: int, seed: int) -> Assignment:
-        return Assignment(env=self.env, max_turns=self.max_turns, task=task, seed=seed, label=self.label)
+    def episode(self, task: int, seed: int) -> EpisodeSpec:
+        return EpisodeSpec(env=self.env, max_turns=self.max_turns, task=task, seed=seed, label=self.label)
 
 
-def training_sources(config: Config, step: int) -> list[Source]:
-    first, *others = _sources(config)
-    if stages := config.curriculum.stages:
-        stage = stages[config.curriculum.stage_at(step)]
-        env = replace(first.env, options=first.env.options | stage.options)
-        first = replace(first, env=env, max_turns=stage.max_turns or first.max_turns)
-    return [first, *others]
+@dataclass(frozen=True, slots=True)
+class TaskSampler:
+    env: EnvConfig
+    curriculum: CurriculumConfig
+    eval: EvalConfig
+    seed: int
+
+    def training_tasks(self, pool: EnvPool, count: int, step: int, *when: int | str) -> list[EpisodeSpec]:
+        """One episode for each task. `step` sets the stage, and `when` the draw."""
+        seed = derive_seed(self.seed, *when)
+        chance = random.Random(seed)
+        sources = self.training_sources(step)
+        shares = _shares([source.weight for source in sources], count, seed)
+        specs: list[EpisodeSpec] = []
+        for source, share in zip(sources, shares, strict=True):
+            total = pool.traits(source.env).num_tasks
+            drawn = chance.sample(range(total), min(share, total))
+            specs += [source.episode(drawn[number % len(drawn)], seed) for number in range(share)]
+        if len(sources) > 1:  # filters favour the first tasks
+            chance.shuffle(specs)
+        return specs
+
+    def test_tasks(self, pool: EnvPool) -> list[EpisodeSpec]:
+        """The same tasks and sampling seeds at every step of every run, so that results compare."""
+        specs: list[EpisodeSpec] = []
+        for source in self.test_sources():
+            tasks = self._test_tasks_of(source.env, pool.traits(source.env).num_tasks)
+            specs += [
+                source.episode(task, derive_seed("eval", number + sample * len(tasks)))
+                for number, task in enumerate(tasks)
+                for sample in range(self.eval.samples)
+            ]
+        return specs
+
+    def validation_tasks(
+        self, pool: EnvPool, without_tests: Callable[[list[EpisodeSpec]], list[EpisodeSpec]]
+    ) -> list[EpisodeSpec]:
+        """The tasks that pick the best policy."""
+        count = self.eval.validation_episodes
+        tested = {(spec.env, spec.task) for spec in self.test_tasks(pool)}
+        specs: list[EpisodeSpec] = []
+        for source in self.validation_sources():
+            drawn = sample_of(pool.traits(source.env).num_tasks, SPARE * count, "validation")
+            untested = [task for task in drawn if (source.env, task) not in tested] or drawn
+            candidates = [source.episode(task, 0) for task in untested]
+            kept = without_tests(candidates[:count])
+            if len(kept) < count:
+                kept += without_tests(candidates[count:])
+            chosen = (kept or candidates)[:count]
+            tasks = _evenly([spec.task for spec in chosen], count)
+            specs += [source.episode(task, derive_seed("validation", number)) for number, task in enumerate(tasks)]
+        return specs
+
+    def training_sources(self, step: int) -> list[Source]:
+        first, *others = self._sources()
+        if self.curriculum.stages:
+            stage = self.curriculum.stages[self.curriculum.stage_at(step)]
+            env = replace(first.env, options=first.env.options | stage.options)
+            first = replace(first, env=env, max_turns=stage.max_turns or first.max_turns)
+        return [first, *others]
+
+    def test_sources(self) -> list[Source]:
+        """[eval] overrides the first environment. Those mixed with it use their test split."""
+        first, *others = self._sources()
+        settings = self.eval
+        is_own_data = settings.data is not None and not _same_path(settings.data, first.env.data)
+        env = replace(
+            first.env,
+            data=settings.data or first.env.data,
+            split=WHOLE if is_own_data and settings.split == "test" else settings.split,
+            options=first.env.options | settings.options,
+        )
+        first = replace(first, env=env, max_turns=settings.max_turns or first.max_turns)
+        return [first, *(_in_split(other, "test") for other in others)]
+
+    def validation_sources(self) -> list[Source]:
+        """As training has them at its last stage, with the first in eval.validation_split."""
+        last_stage_step = sum(stage.steps for stage in self.curriculum.stages)
+        first, *others = self.training_sources(last_stage_step)
+        return [_in_split(first, self.eval.validation_split), *others]
+
+    def every_source(self) -> list[Source]:
+        """Of training at every stage, of the test and of validation."""
+        steps = accumulate((stage.steps for stage in self.curriculum.stages), initial=0)
+        training = [source for step in steps for source in self.training_sources(step)]
+        return training + self.test_sources() + self.validation_sources()
+
+    def _test_tasks_of(self, env: EnvSpec, total: int) -> list[int]:
+        if total == UNLIMITED:  # generated tasks, which stand in no order
+            return list(range(self.eval.episodes))
+        is_a_whole_file = env.split == WHOLE and Path(env.data or "").expanduser().is_file()
+        count = total if is_a_whole_file else self.eval.episodes
+        return _evenly(sorted(sample_of(total, count, "eval")), self.eval.episodes)
+
+    def _sources(self) -> list[Source]:
+        return [
+            Source(
+                label=label if self.env.mix else None,
+                env=EnvSpec(name=member.name, data=member.data, options=member.options),
+                max_turns=member.max_turns or self.env.max_turns,
+                weight=member.weight,
+            )
+            for label, member in self.env.members().items()
+        ]
 
 
-def training_tasks(config: Config, pool: EnvPool, count: int, step: int, *when: int | str) -> list[Assignment]:
-    """One assignment for each task. `step` sets the stage, and `when` the draw."""
-    seed, sources = derive_seed(config.run.seed, *when), training_sources(config, step)
-    chance, assignments = random.Random(seed), list[Assignment]()
-    for source, share in zip(sources, _shares([one.weight for one in sources], count, seed), strict=True):
-        tasks = range(pool.traits(source.env).num_tasks)
-        drawn = chance.sample(tasks, min(share, len(tasks)))
-        assignments += [source.assign(drawn[number % len(drawn)], seed) for number in range(share)]
-    if len(sources) > 1:  # filters favour the first tasks
-        chance.shuffle(assignments)
-    return assignments
-
-
-def rollouts(tasks: Sequence[Assignment], count: int) -> list[Assignment]:
+def repeated(tasks: Sequence[EpisodeSpec], count: int) -> list[EpisodeSpec]:
     """Each task `count` times in a row, with seeds that all differ."""
     return [
         replace(task, seed=derive_seed(task.seed, number, rollout))
@@ -59,82 +145,13 @@ def rollouts(tasks: Sequence[Assignment], count: int) -> list[Assignment]:
     ]
 
 
-def evaluation_tasks(config: Config, pool: EnvPool) -> list[Assignment]:
-    """The same tasks and sampling seeds at every step of every run, so that results compare."""
-    settings, assignments = config.eval, list[Assignment]()
-    for source in evaluation_sources(config):
-        total = pool.traits(source.env).num_tasks
-        if total == UNLIMITED:  # generated tasks, which stand in no order
-            tasks = list(range(settings.episodes))
-        else:
-            is_a_whole_file = source.env.split == WHOLE and Path(source.env.data or "").expanduser().is_file()
-            tasks = _evenly(
-                sample_of(total, total if is_a_whole_file else settings.episodes, "eval"), settings.episodes
-            )
-        assignments += [
-            source.assign(task, derive_seed("eval", number + sample * len(tasks)))
-            for number, task in enumerate(tasks)
-            for sample in range(settings.samples)
-        ]
-    return assignments
-
-
-def validation_tasks(
-    config: Config, pool: EnvPool, keep: Callable[[list[Assignment]], list[Assignment]]
-) -> list[Assignment]:
-    """The tasks that pick the best policy. `keep` takes the test tasks out of a draw."""
-    count, assignments = config.eval.validation_episodes, list[Assignment]()
-    tested = {(one.env, one.task) for one in evaluation_tasks(config, pool)}
-    for source in validation_sources(config):
-        drawn = sample_of(pool.traits(source.env).num_tasks, SPARE * count, "validation", in_order=False)
-        untested = [task for task in drawn if (source.env, task) not in tested] or drawn
-        candidates = [source.assign(task, 0) for task in untested]
-        kept = keep(candidates[:count])
-        if len(kept) < count:
-            kept += keep(candidates[count:])
-        tasks = _evenly([one.task for one in kept[:count] or candidates[:count]], count)
-        assignments += [source.assign(task, derive_seed("validation", number)) for number, task in enumerate(tasks)]
-    return assignments
-
-
-def sample_of(total: int, count: int, purpose: str, *, in_order: bool = True) -> list[int]:
+def sample_of(total: int, count: int, purpose: str) -> list[int]:
     """Each task has the same chance, wherever it stands in its split."""
-    tasks = random.Random(derive_seed(purpose)).sample(range(total), min(count, total))
-    return sorted(tasks) if in_order else tasks
+    return random.Random(derive_seed(purpose)).sample(range(total), min(count, total))
 
 
-def evaluation_sources(config: Config) -> list[Source]:
-    """[eval] overrides the first environment. Those mixed with it use their test split."""
-    (first, *others), settings = _sources(config), config.eval
-    is_own_data = settings.data is not None and not _same_path(settings.data, first.env.data)
-    split = WHOLE if is_own_data and settings.split == "test" else settings.split
-    options, data = first.env.options | settings.options, settings.data or first.env.data
-    env = replace(first.env, data=data, split=split, options=options)
-    first = replace(first, env=env, max_turns=settings.max_turns or first.max_turns)
-    return [first, *(replace(other, env=replace(other.env, split="test")) for other in others)]
-
-
-def validation_sources(config: Config) -> list[Source]:
-    """As training has them at its last stage, with the first in eval.validation_split."""
-    first, *others = training_sources(config, sum(stage.steps for stage in config.curriculum.stages))
-    return [replace(first, env=replace(first.env, split=config.eval.validation_split)), *others]
-
-
-def every_source(config: Config) -> list[Source]:
-    """Of training at every stage, of evaluation and of validation."""
-    steps = accumulate((stage.steps for stage in config.curriculum.stages), initial=0)
-    training = [source for step in steps for source in training_sources(config, step)]
-    return training + evaluation_sources(config) + validation_sources(config)
-
-
-def _sources(config: Config) -> Iterator[Source]:
-    for label, member in config.env.members().items():
-        yield Source(
-            label=label if config.env.mix else None,
-            env=EnvSpec(name=member.name, data=member.data, options=member.options),
-            max_turns=member.max_turns or config.env.max_turns,
-            weight=member.weight,
-        )
+def _in_split(source: Source, split: str) -> Source:
+    return replace(source, env=replace(source.env, split=split))
 
 
 def _shares(weights: Sequence[float], count: int, seed: int) -> list[int]:

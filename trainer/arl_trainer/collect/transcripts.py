@@ -3,27 +3,27 @@
 from collections.abc import Callable, Sized
 from typing import TypeVar
 
-from arl_trainer.core.records import Episode
+from arl_trainer.core.episodes import Trajectory
 
 Encoded = TypeVar("Encoded", bound=Sized)
 
 SHORTEST = 16  # characters; below this an observation tells nothing
 
 
-def transcript(episode: Episode, longest: int | None = None) -> str:
+def transcript(trajectory: Trajectory, longest: int | None = None) -> str:
     def cut(text: str) -> str:
         return text if longest is None or len(text) <= longest else f"{text[:longest]}…"
 
-    lines = [f"Task: {episode.goal}"] if episode.goal else []
-    for number, turn in enumerate(episode.turns, 1):
+    lines = [f"Task: {trajectory.goal}"] if trajectory.goal else []
+    for number, turn in enumerate(trajectory.turns, 1):
         lines += [f"Observation {number}: {cut(turn.observation)}", f"Action {number}: {cut(turn.action)}"]
-    return "\n".join([*lines, f"Last observation: {cut(episode.last_observation)}"])
+    return "\n".join([*lines, f"Last observation: {cut(trajectory.last_observation)}"])
 
 
-def fitted(episode: Episode, encode: Callable[[str], Encoded], room: int) -> Encoded | None:
+def fitted(trajectory: Trajectory, encode: Callable[[str], Encoded], room: int) -> Encoded | None:
     """The fullest transcript that encodes to `room` tokens at most. Every turn stays, and long ones lose their ends."""
-    longest = len(transcript(episode))
-    while len(encoded := encode(transcript(episode, longest))) > room:
+    longest = len(transcript(trajectory))
+    while len(encoded := encode(transcript(trajectory, longest))) > room:
         longest //= 2
         if longest < SHORTEST:
             return None

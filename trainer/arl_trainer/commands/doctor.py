@@ -110,15 +110,15 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
     from arl_trainer.launch import preflight
     from arl_trainer.launch.sizing import estimate_memory
     from arl_trainer.models.pretrained import Pretrained
-    from arl_trainer.training.parts import open_player
+    from arl_trainer.training.building import chat_of, open_runner
 
     pretrained = Pretrained.open(config.model.name)
     config = preflight.resolve(config, pretrained, ranks.device)
     learner = config.learner
 
     def environment() -> None:
-        with open_player(config, pretrained, ranks) as player:
-            preflight.check_tasks(player, config)
+        with open_runner(config, chat_of(config, pretrained), ranks.device) as runner:
+            preflight.check_tasks(config, runner, ranks)
 
     print(f"Checks, for {ranks.size} rank(s)")
     data_parallel = ranks.size / (learner.tp * learner.pp)

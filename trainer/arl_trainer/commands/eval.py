@@ -6,13 +6,12 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from arl_trainer.collect.tasks import evaluation_tasks
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.redaction import redacted
 from arl_trainer.core.terminal import notify, output_to_stderr
 from arl_trainer.evaluation.results import FORMAT_VERSION, results, table
 from arl_trainer.evaluation.subject import WEIGHTS_HELP, Subject, is_config, is_run, is_set, of_config, of_run
-from arl_trainer.runs.journal import failure_message
+from arl_trainer.runs.logger import failure_message
 
 
 def main(arguments: list[str]) -> None:
@@ -26,7 +25,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--config", help="for a model: the recipe, TOML file or run whose settings it plays under")
     parser.add_argument("--weights", metavar="WHICH", help=WEIGHTS_HELP)
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="also write JSON; with no file, print it")
-    if arguments[:1] and arguments[0].startswith("--") and "--help" not in arguments:
+    if arguments and arguments[0].startswith("--") and "--help" not in arguments:
         raise UsageError("Name a run folder or a model first, and the flags after it.")
     given, flags = parser.parse_known_args(arguments)
     subject = _subject(given.target, given.config, given.weights, flags)
@@ -35,7 +34,7 @@ def main(arguments: list[str]) -> None:
         raise UsageError(f"--json is {file}, which cannot be written. Name a file in a folder that exists.")
 
     with output_to_stderr():  # an environment's prints must not spoil the JSON
-        report = _measure(subject)
+        report = _evaluate(subject)
     text = json.dumps(report, indent=2)
     if file:
         file.write_text(text + "\n")
@@ -46,7 +45,7 @@ def _subject(target: str, config: str | None, weights: str | None, flags: list[s
     if is_run(target) or is_config(target):
         if config is not None:
             raise UsageError(f"{target} has settings of its own. Leave --config out, or name a model.")
-        return (of_run if is_run(target) else of_config)(target, flags, weights)
+        return of_run(target, flags, weights) if is_run(target) else of_config(target, flags, weights)
     if is_set(flags, "model.name"):
         raise UsageError(f"Both {target} and --model.name name a model. Leave --model.name out.")
     if config is None and not is_set(flags, "env.name"):
@@ -57,17 +56,17 @@ def _subject(target: str, config: str | None, weights: str | None, flags: list[s
     return of_config(config, [f"--model.name={target}", *flags], weights)
 
 
-def _measure(subject: Subject) -> dict[str, Any]:
+def _evaluate(subject: Subject) -> dict[str, Any]:
     from arl_trainer.evaluation.opening import open_policy
 
-    with open_policy(subject) as collector:
-        config, settings = collector.config, collector.config.eval
+    with open_policy(subject) as (config, evaluator):
+        settings = config.eval
         tests = settings.data or f"the {settings.split} split of {', '.join(config.env.members())}"
         notify(
-            f"Evaluating {subject} on {tests}: {len(evaluation_tasks(config, collector.player.pool))} episodes, "
+            f"Evaluating {subject} on {tests}: {len(evaluator.tasks.test())} episodes, "
             f"at temperature {settings.temperature:g}, with the {config.rollout.engine} engine."
         )
-        episodes = collector.evaluation()
+        episodes = evaluator.test().episodes
     if message := failure_message(episodes, "count as lost"):
         notify(message)
     return {

@@ -157,6 +157,10 @@ class AlgorithmConfig(Section):
         return self.objective in ("ppo", "gspo", "cispo")
 
     @property
+    def has_token_advantages(self) -> bool:
+        return self.estimator in TOKEN_ESTIMATORS
+
+    @property
     def needs_critic(self) -> bool:
         return self.estimator in ("gae", "bilevel-gae")
 

@@ -13,6 +13,10 @@ class UsageError(Exception):
         super().__init__(scrubbed(message))
 
 
+class Outage(UsageError):
+    """Something that the run calls is down. The same call may succeed later, so it is worth a retry."""
+
+
 class Halt(UsageError):
     """Every rank raises it together, so the run can save before it ends."""
 

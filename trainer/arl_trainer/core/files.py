@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 
-def write(path: Path, content: str | bytes, *, private: bool = False) -> None:
+def write(path: Path, content: str | bytes | Iterator[bytes], *, private: bool = False) -> None:
     """Replace a file atomically. Text is written as UTF-8, and only its owner can read a private file."""
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")
@@ -14,7 +15,8 @@ def write(path: Path, content: str | bytes, *, private: bool = False) -> None:
     try:
         partial.unlink(missing_ok=True)
         partial.touch(0o600 if private else 0o666)
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         _sync(partial)
         partial.replace(path)
     except OSError:

@@ -1,16 +1,18 @@
-"""This process's place among torchrun's ranks."""
+"""This process's place among torchrun's ranks, and the ways in which the ranks talk."""
 
 import os
+import pickle
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from arl_trainer.core.errors import Halt, UsageError
 
@@ -27,16 +29,20 @@ class Ranks:
     device: torch.device
     per_node: int = 1
     timeout: timedelta = BASE_TIMEOUT  # how long a rank waits for the others
+    group: dist.ProcessGroup | None = None  # None is the default group
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        rank, size, local = (int(os.environ.get(key, 0)) for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size or 1))
+        rank = int(os.environ.get("RANK", 0))
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         if not torch.cuda.is_available():
-            return cls(rank, size or 1, torch.device("cpu"), per_node)
-        if per_node > (gpus := torch.cuda.device_count()):
+            return cls(rank, size, torch.device("cpu"), per_node)
+        gpus = torch.cuda.device_count()
+        if per_node > gpus:
             raise UsageError(f"This node has {per_node} ranks and {gpus} GPUs. Pass torchrun --nproc-per-node {gpus}.")
-        return cls(rank, size or 1, torch.device("cuda", local), per_node)
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return cls(rank, size, torch.device("cuda", local_rank), per_node)
 
     @property
     def is_first(self) -> bool:
@@ -61,6 +67,94 @@ class Ranks:
             if not others_may_wait and dist.is_initialized():  # vLLM's shutdown destroys the group itself
                 dist.destroy_process_group()
 
+    def on_host(self) -> "Ranks":
+        """The same ranks in a new gloo group. It takes no GPU memory, and may run beside the default group."""
+        if self.size == 1:
+            return self
+        group = dist.new_group(backend="gloo", timeout=self.timeout)
+        return replace(self, group=cast(dist.ProcessGroup, group))
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.group)
+
+    def map(
+        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], every: int = 1
+    ) -> list[Result]:
+        """Give one rank in `every` a run of the items, and give all ranks all the results, in the items' order."""
+        workers = max(1, self.size // every)
+        worker, seat = divmod(self.rank, every)
+        start = len(items) * worker // workers
+        stop = len(items) * (worker + 1) // workers
+        mine = items[start:stop] if seat == 0 else []
+        parts = self.together(lambda: work(mine))
+        return [result for part in parts for result in part]
+
+    def together(self, work: Callable[[], Result]) -> list[Result]:
+        """Each rank's result. If one rank meets a user's mistake or an outage, all halt with its message."""
+        return [_unless_halted(outcome) for outcome in self.gather(_outcome(work))]
+
+    def agreed(self, work: Callable[[], Result]) -> Result:
+        """The first rank works it out for all, since a user's function may give each another answer."""
+        outcome = _outcome(work) if self.is_first else None
+        result: Result = _unless_halted(self.share(outcome))
+        return result
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def gather_on_first(self, value: Any) -> list[Any]:
+        """Every rank's value on the first rank, and none on the others."""
+        values = [value] * self.size if self.is_first else None
+        if self.size > 1:
+            dist.gather_object(value, values, dst=0, group=self.group)
+        return values or []
+
+    def share(self, value: Any) -> Any:
+        """The first rank's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.group)
+        return values[0]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of every rank's tensor, on the host. The argument may be overwritten."""
+        if self.size > 1:
+            values = values.to(self.device)
+            dist.all_reduce(values, group=self.group)
+        return values.cpu()
+
+    def exchange(self, outgoing: Mapping[tuple[int, ...], Any]) -> list[Any]:
+        """Send each value to the ranks in its key alone, and return those sent to this one. It needs `on_host`."""
+        received = []
+        payloads: dict[int, Tensor] = {}
+        for destinations, value in outgoing.items():
+            if self.rank in destinations:
+                received.append(value)
+            others = set(destinations) - {self.rank}
+            if others:
+                payload = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+                payloads |= dict.fromkeys(others, payload)
+        if self.size == 1:
+            return received
+
+        sizes_out = torch.tensor([len(payloads.get(rank, ())) for rank in range(self.size)])
+        sizes_in = torch.empty_like(sizes_out)
+        dist.all_to_all_single(sizes_in, sizes_out, group=self.group)
+        sends = [dist.isend(payload, rank, self.group) for rank, payload in payloads.items()]
+        for source, size in enumerate(sizes_in.tolist()):
+            if size:
+                payload = torch.empty(size, dtype=torch.uint8)
+                dist.recv(payload, source, self.group)
+                received.append(pickle.loads(payload.numpy().data))
+        for send in filter(None, sends):
+            send.wait()
+        return received
+
     def _meet(self) -> dist.Store:
         """Return the ranks' store. Left to itself, gloo takes the host name's address, which is often loopback."""
         store: dist.Store = dist.HashStore()
@@ -72,45 +166,11 @@ class Ranks:
             return store
         # The first node may know its own name as loopback, so the last node looks it up.
         if self.rank == self.size - 1:
-            address = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0][4][0]
-            store.set("first node", str(address))
+            *_, socket_address = socket.getaddrinfo(os.environ["MASTER_ADDR"], None)[0]
+            store.set("first node", str(socket_address[0]))
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_towards(store.get("first node").decode())
         return store
-
-    def barrier(self) -> None:
-        if self.size > 1:
-            dist.barrier()
-
-    def map(
-        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], every: int = 1
-    ) -> list[Result]:
-        """Give one rank in `every` a run of the items, and give all ranks all the results, in the items' order."""
-        (team, seat), teams = divmod(self.rank, every), max(1, self.size // every)
-        mine = [] if seat else items[len(items) * team // teams : len(items) * (team + 1) // teams]
-        return [result for part in self.together(lambda: work(mine)) for result in part]
-
-    def together(self, work: Callable[[], Result]) -> list[Result]:
-        """Each rank's result. If one rank meets a user's mistake or an outage, all halt with its message."""
-        return [_unless_halted(outcome) for outcome in self.gather(_outcome(work))]
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-    def agreed(self, work: Callable[[], Result]) -> Result:
-        """The first rank works it out for all, since a user's function may give each another answer."""
-        result: Result = _unless_halted(self.share(_outcome(work) if self.is_first else None))
-        return result
-
-    def share(self, value: Any) -> Any:
-        """The first rank's value."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values)
-        return values[0]
 
 
 def _outcome(work: Callable[[], Result]) -> Result | Halt:

@@ -1,45 +1,64 @@
-"""The seam between playing episodes and generating tokens."""
+"""The seam between rolling out episodes and generating tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Size, Tensor
 
+from arl_trainer.core.tokens import TokenIds
 from arl_trainer.models.adapter import Adapter
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Request:
     key: int  # unique among the requests in flight
-    prompt: tuple[int, ...]
+    prompt: TokenIds
     seed: int
     temperature: float  # 0 takes the likeliest token
     max_tokens: int
     stop: frozenset[int]
+    affinity: int | None = None  # picks among several servers. By default the key does
 
     def sampling(self) -> dict[str, Any]:
         """As vLLM's sampling parameters."""
-        own = {"temperature": self.temperature, "max_tokens": self.max_tokens, "seed": self.seed}
-        return own | {"stop_token_ids": sorted(self.stop), "ignore_eos": True, "logprobs": 0, "detokenize": False}
+        return {
+            "temperature": self.temperature,
+            "max_tokens": self.max_tokens,
+            "seed": self.seed,
+            "stop_token_ids": sorted(self.stop),
+            "ignore_eos": True,
+            "logprobs": 0,
+            "detokenize": False,
+        }
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
-    key: int
     tokens: tuple[int, ...]  # with the stop id, if one was sampled
     logprobs: tuple[float, ...]  # at the request's temperature, over the whole vocabulary
-    version: int
+    version: int  # the step whose weights sampled it
+
+    @classmethod
+    def written(cls, tokens: Sequence[int]) -> "Completion":
+        """A reply that no engine sampled, such as a demonstration's."""
+        return cls(tokens=tuple(tokens), logprobs=(0.0,) * len(tokens), version=0)
 
 
 class Engine(Protocol):
-    team_size: int  # how many consecutive ranks share one engine. Only the first of them submits
+    """Only the scheduler calls it."""
+
+    ranks_per_engine: int  # consecutive ones. Only the first of them, the leader, submits
+    is_colocated: bool  # it shares its device with the learner
 
     def submit(self, request: Request) -> None:
         """Queue one prompt."""
 
-    def poll(self) -> list[Completion]:
-        """Advance, and return the requests that finished, which may be none."""
+    def poll(self) -> dict[int, Completion]:
+        """Advance, and return the requests that finished by their keys. There may be none."""
+
+    def abort(self, keys: Collection[int]) -> None:
+        """Drop these requests. They give no completion, and their keys are free again."""
 
     def finish(self) -> None:
         """Every rank calls this when it has no more to ask. One that does not lead serves its leader here."""
@@ -64,7 +83,8 @@ def every_tensor(weights: Iterable[tuple[str, Tensor]], shapes: Mapping[str, Siz
     """Pass the weights on, and raise unless they are the whole model. vLLM itself only warns."""
     missing = dict(shapes)
     for name, tensor in weights:
-        if tensor.shape != (wanted := missing.pop(name, None)):
+        wanted = missing.pop(name, None)
+        if tensor.shape != wanted:
             raise ValueError(f"The weight update has {name} as {tuple(tensor.shape)}, and the engine as {wanted}.")
         yield name, tensor
     if missing:

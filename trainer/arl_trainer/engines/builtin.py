@@ -6,7 +6,7 @@ import math
 import random
 from array import array
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ AttentionInterface.register("arl_prefix_cache", cached_attention)
 @dataclass(slots=True, eq=False)
 class _Sequence:
     request: Request
+    prompt: list[int]
     path: array[int]  # its slots in the cache
     chance: random.Random
     tokens: list[int] = field(default_factory=list)
@@ -49,9 +50,13 @@ class _Sequence:
     def finished(self) -> bool:
         return len(self.tokens) == self.request.max_tokens or self.tokens[-1] in self.request.stop
 
+    def completion(self, version: int) -> Completion:
+        return Completion(tokens=tuple(self.tokens), logprobs=tuple(self.logprobs), version=version)
+
 
 class BuiltinEngine:
-    team_size = 1
+    ranks_per_engine = 1
+    is_colocated = True
 
     def __init__(
         self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int, max_context: int
@@ -63,16 +68,19 @@ class BuiltinEngine:
             model, dtype=dtype, attn_implementation=attention, use_kernels=False
         )
         self._model.to(device).eval().requires_grad_(False)
-        if native := device.type == "cpu" and dtype == torch.float32 and cpu.LIBRARY.exists():
+        native = device.type == "cpu" and dtype == torch.float32 and cpu.LIBRARY.exists()
+        if native:
             for layer in self._model.modules():
                 if type(layer) is torch.nn.Linear:
                     layer.forward = partial(cpu_decoding.linear, cpu.selected_build(), layer)  # type: ignore[method-assign]
-        self._device, self._version = device, 0
+        self._device = device
+        self._version = 0
         self._cache = PrefixCache(cache_tokens, device, native=native)
         self._computed = 0  # the slots below this hold keys and values
         self._cumulative: dict[tuple[int, float], Tensor] = {}  # recent tips' float64 distributions, oldest first
         self._waiting: deque[Request] = deque()
         self._running: list[_Sequence] = []
+        self._aborted: list[_Sequence] = []  # their slots stay in the cache, so the next pass must still fill them
         self._adapter_hooks: list[RemovableHandle] = []
 
     def submit(self, request: Request) -> None:
@@ -81,12 +89,18 @@ class BuiltinEngine:
         self._waiting.append(request)
 
     @torch.inference_mode()
-    def poll(self) -> list[Completion]:
+    def poll(self) -> dict[int, Completion]:
         self._admit()
         # The model runs only when nothing can move without it, so that each pass takes as much as possible.
         if self._running and not any(sequence.tip in self._cumulative for sequence in self._running):
             self._forward()
         return self._sample()
+
+    def abort(self, keys: Collection[int]) -> None:
+        unwanted = set(keys)
+        self._waiting = deque(request for request in self._waiting if request.key not in unwanted)
+        self._aborted += [sequence for sequence in self._running if sequence.request.key in unwanted]
+        self._running = [sequence for sequence in self._running if sequence.request.key not in unwanted]
 
     def finish(self) -> None:
         """No other rank takes part."""
@@ -115,6 +129,7 @@ class BuiltinEngine:
             raise RuntimeError("The cache cannot be dropped while requests run.")
         self._cache.clear()
         self._cumulative.clear()
+        self._aborted.clear()
         self._computed = 0
 
     def _admit(self) -> None:
@@ -123,14 +138,16 @@ class BuiltinEngine:
         reserved = sum(sequence.request.max_tokens - len(sequence.tokens) for sequence in self._running)
         while self._waiting and len(self._running) < MAX_RUNNING and len(cache.tokens) - self._computed < PASS_TOKENS:
             request = self._waiting[0]
-            path = cache.match(request.prompt)
-            if len(cache.tokens) + reserved + len(request.prompt) - len(path) + request.max_tokens > cache.capacity:
+            prompt = request.prompt.tolist()
+            path = cache.match(prompt)
+            needed = len(prompt) - len(path) + request.max_tokens
+            if len(cache.tokens) + reserved + needed > cache.capacity:
                 if self._running:
                     return
                 self.drop_cache()
                 del path[:]
-            cache.grow(path, request.prompt[len(path) :])
-            self._running.append(_Sequence(self._waiting.popleft(), path, random.Random(request.seed)))
+            cache.grow(path, prompt[len(path) :])
+            self._running.append(_Sequence(self._waiting.popleft(), prompt, path, random.Random(request.seed)))
             reserved += request.max_tokens
 
     def _forward(self) -> None:
@@ -141,24 +158,33 @@ class BuiltinEngine:
         else:
             logits = torch.stack([self._run_alone(sequence) for sequence in tips.values()])
         self._computed = len(self._cache.tokens)
+        self._aborted.clear()
 
-        room = max(0, DISTRIBUTION_BYTES // (8 * logits.shape[1]) - len(tips))
-        for stale in list(self._cumulative)[: max(0, len(self._cumulative) - room)]:
+        distribution_bytes = 8 * logits.shape[1]
+        room_for_old = max(0, DISTRIBUTION_BYTES // distribution_bytes - len(tips))
+        excess = max(0, len(self._cumulative) - room_for_old)
+        for stale in list(self._cumulative)[:excess]:
             del self._cumulative[stale]
-        for tip, row in zip(tips, logits, strict=True):
-            self._cumulative[tip] = _cumulative(row, temperature=tip[1])
+        for (slot, temperature), row in zip(tips, logits, strict=True):
+            self._cumulative[slot, temperature] = _cumulative(row, temperature)
 
     def _run_together(self, tips: list[int]) -> Tensor:
         """Compute every new slot, and return the logits at these."""
         runs: list[Run] = []
         rows: dict[int, int] = {}  # each slot's place in the pass
-        for sequence in self._running:
-            path, count = sequence.path, 0
-            while count < len(path) and path[-1 - count] >= self._computed and path[-1 - count] not in rows:
-                count += 1
-            if path[-1] not in rows:
-                runs.append(Run(path, max(count, 1)))  # a cached tip runs again, for its logits
-                rows.update((slot, row) for row, slot in enumerate(path[-runs[-1].length :], start=len(rows)))
+        for sequence in self._running + self._aborted:
+            path = sequence.path
+            if path[-1] in rows:
+                continue
+            new_slots = 0
+            for slot in reversed(path):
+                if slot < self._computed or slot in rows:
+                    break
+                new_slots += 1
+            length = max(new_slots, 1)  # a cached tip runs again, for its logits
+            runs.append(Run(path, length))
+            for slot in path[-length:]:
+                rows[slot] = len(rows)
         wanted = torch.tensor([rows[slot] for slot in tips], device=self._device)
         with self._cache.computing(runs) as (tokens, positions):
             logits: Tensor = self._model(tokens, position_ids=positions, use_cache=False, logits_to_keep=wanted).logits
@@ -166,21 +192,23 @@ class BuiltinEngine:
 
     def _run_alone(self, sequence: _Sequence) -> Tensor:
         """Bring the sequence's own cache up to its tip. Recurrent layers go on only one token at a time."""
-        unseen = torch.tensor([[*sequence.request.prompt, *sequence.tokens][sequence.past_length :]])
-        for tokens in [unseen] if sequence.past is None else unseen.split(1, dim=1):
+        unseen = torch.tensor([(sequence.prompt + sequence.tokens)[sequence.past_length :]])
+        chunks = [unseen] if sequence.past is None else unseen.split(1, dim=1)
+        for tokens in chunks:
             out = self._model(tokens.to(self._device), cache=sequence.past, use_cache=True, logits_to_keep=1)
-            sequence.past, sequence.past_length = out.cache, len(sequence.path)
+            sequence.past = out.cache
+        sequence.past_length = len(sequence.path)
         logits: Tensor = out.logits[0, -1]
         return logits
 
-    def _sample(self) -> list[Completion]:
+    def _sample(self) -> dict[int, Completion]:
         """Draw one token for each sequence whose distribution is at hand."""
         by_tip: dict[tuple[int, float], list[_Sequence]] = {}
         for sequence in self._running:
             if sequence.tip in self._cumulative:
                 by_tip.setdefault(sequence.tip, []).append(sequence)
         if not by_tip:
-            return []
+            return {}
         ready = [sequence for sequences in by_tip.values() for sequence in sequences]
         uniforms = torch.tensor([sequence.chance.random() for sequence in ready], dtype=torch.float64)
         shares = uniforms.to(self._device).split([len(sequences) for sequences in by_tip.values()])
@@ -197,13 +225,7 @@ class BuiltinEngine:
             else:
                 self._cache.grow(sequence.path, sequence.tokens[-1:])
         self._running = [sequence for sequence in self._running if sequence not in finished]
-        return [
-            Completion(
-                key=done.request.key, tokens=tuple(done.tokens), logprobs=tuple(done.logprobs), version=self._version
-            )
-            for done in ready
-            if done in finished
-        ]
+        return {sequence.request.key: sequence.completion(self._version) for sequence in ready if sequence in finished}
 
 
 def _add_adapter(down: Tensor, up: Tensor, scale: float, _layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import time
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from arl_trainer.core.errors import UsageError
+from arl_trainer.core.errors import Outage, UsageError
 from arl_trainer.core.signals import requested_stop
 from arl_trainer.core.terminal import notify
 from arl_trainer.engines.keys import KEY_VARIABLE, server_key
@@ -21,7 +22,7 @@ RETRY_SECONDS = 1.0
 _NOT_REPEATABLE = ("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update")
 
 
-class ServerDown(UsageError):
+class ServerDown(Outage):
     def __init__(self, message: str, was_sent: bool) -> None:
         super().__init__(message)
         self.was_sent = was_sent
@@ -31,9 +32,11 @@ class Client:
     """Runs its own event loop, and only while a caller waits. One thread uses it at a time."""
 
     def __init__(self, urls: list[str], outage_seconds: float = 0.0) -> None:
-        self.urls, self.loop = [url.rstrip("/") for url in urls], asyncio.new_event_loop()
+        self.urls = [url.rstrip("/") for url in urls]
+        self.loop = asyncio.new_event_loop()
         self._session = self.loop.run_until_complete(self._connect())
-        self._key, self._outage_seconds = server_key(), outage_seconds
+        self._key = server_key()
+        self._outage_seconds = outage_seconds
         self._told_of_outage = False
 
     async def call(self, url: str, route: str, body: Any = None, *, method: str = "POST") -> Any:
@@ -52,7 +55,8 @@ class Client:
                 self._told_of_outage = True
                 await asyncio.sleep(RETRY_SECONDS)
             else:
-                self._told_of_outage &= deadline is None
+                if deadline is not None:  # the outage has passed
+                    self._told_of_outage = False
                 return result
 
     async def _call_once(self, url: str, route: str, body: Any, method: str) -> Any:
@@ -77,18 +81,20 @@ class Client:
     def call_all(self, route: str, body: Any = None, *, method: str = "POST") -> list[Any]:
         calls = [self.loop.create_task(self.call(url, route, body, method=method)) for url in self.urls]
         self.loop.run_until_complete(asyncio.wait(calls))
-        errors = [error for call in calls if (error := call.exception())]
-        if errors:
-            raise errors[0]
+        errors = [call.exception() for call in calls]  # this marks each as seen, so that only the first is shown
+        if first_error := next(filter(None, errors), None):
+            raise first_error
         return [call.result() for call in calls]
 
-    def close(self) -> None:
-        tasks = asyncio.all_tasks(self.loop)
+    def cancel(self, tasks: Collection[asyncio.Task[Any]]) -> None:
         for task in tasks:
             task.cancel()
-        self.loop.run_until_complete(
-            asyncio.gather(*tasks, self.loop.create_task(self._session.close()), return_exceptions=True)
-        )
+        if tasks:
+            self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+    def close(self) -> None:
+        self.cancel(asyncio.all_tasks(self.loop))
+        self.loop.run_until_complete(self._session.close())
         self.loop.close()
 
     @staticmethod

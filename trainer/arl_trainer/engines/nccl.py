@@ -63,13 +63,15 @@ class NcclTransfer:
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._senders = self._senders or self._connect()
         self._client.call_all("start_weight_update")
-        tensors, size = [], 0
+        tensors = []
+        size = 0
         for name, tensor in weights:
             tensors.append((name, tensor))
             size += tensor.nbytes
             if size >= CHUNK_BYTES:
                 self._broadcast(tensors)
-                tensors, size = [], 0
+                tensors = []
+                size = 0
         if tensors:
             self._broadcast(tensors)
         self._client.call_all("finish_weight_update")

@@ -1,13 +1,13 @@
-"""Real `vllm serve` processes on GPUs of their own. The first rank talks to them, and calls no collective to play."""
+"""Real `vllm serve` processes on GPUs of their own. Every rank asks them to generate, and the first syncs weights."""
 
 import asyncio
 import re
 import shutil
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ from arl_trainer.models.weight_files import write_weights
 
 _INFO = "server_info?config_format=json"
 ADAPTER_NAME = "arl-policy"
-POLL_SECONDS = 0.02  # then the player looks at its environments again
+POLL_SECONDS = 0.02  # then the scheduler looks at its environments again
 
 
 def served_contexts(urls: list[str]) -> list[int]:
@@ -34,33 +34,41 @@ def served_contexts(urls: list[str]) -> list[int]:
 
 
 def check_servers(config: EngineConfig, pretrained: Pretrained) -> None:
-    client = Client(config.rollout.urls)
-    try:
+    with closing(Client(config.rollout.urls)) as client:
         reports = client.call_all(_INFO, method="GET")
-        tensors = client.call_all("collective_rpc", {"method": "compute_weight_checksums"})
-    finally:
-        client.close()
-    for url, report, held in zip(client.urls, reports, tensors, strict=True):
-        settings = report["vllm_config"]["model_config"]
+        checksums = client.call_all("collective_rpc", {"method": "compute_weight_checksums"})
+    our_layers = _count_layers(list(pretrained.shapes()))
+    for url, report, tensors in zip(client.urls, reports, checksums, strict=True):
         # vLLM refuses a tensor of another shape, but only warns of layers that an update leaves out.
-        theirs, ours = (len(set(re.findall(r"\.(\d+)\.", str(names)))) for names in (held, list(pretrained.shapes())))
-        if theirs != ours:
-            raise UsageError(f"{url} serves a model of {theirs} layers, not {ours}. Start it on {pretrained.name}.")
-        lora_rank = (report["vllm_config"]["lora_config"] or {}).get("max_lora_rank", 0)
-        wrong = {
-            f"--dtype {config.model.dtype}": settings["dtype"].removeprefix("torch.") != config.model.dtype,
-            f"{LORA_VARIABLE}=1, --enable-lora and a --max-lora-rank of {config.adapter_rank} or more": (
-                lora_rank < config.adapter_rank
-            ),
-            "--logprobs-mode processed_logprobs": settings["logprobs_mode"] != "processed_logprobs",
-            f"--max-model-len {config.max_context}": settings["max_model_len"] < config.max_context,
-            """--weight-transfer-config '{"backend": "nccl"}'""": config.rollout.weights_via == "nccl"
-            and (report["vllm_config"]["weight_transfer_config"] or {}).get("backend") != "nccl",
-        }
-        if any(wrong.values()):
+        layers = _count_layers(tensors)
+        if layers != our_layers:
             raise UsageError(
-                f"Start the vLLM server at {url} with {' '.join(filter(wrong.get, wrong))}. `arl serve` does so."
+                f"{url} serves a model of {layers} layers, not {our_layers}. Start it on {pretrained.name}."
             )
+        if missing := _missing_flags(config, report["vllm_config"]):
+            raise UsageError(f"Start the vLLM server at {url} with {' '.join(missing)}. `arl serve` does so.")
+
+
+def _count_layers(tensor_names: object) -> int:
+    return len(set(re.findall(r"\.(\d+)\.", str(tensor_names))))
+
+
+def _missing_flags(config: EngineConfig, served: dict[str, Any]) -> list[str]:
+    model = served["model_config"]
+    lora = served["lora_config"] or {}
+    transfer = served["weight_transfer_config"] or {}
+    flags = []
+    if model["dtype"].removeprefix("torch.") != config.model.dtype:
+        flags.append(f"--dtype {config.model.dtype}")
+    if lora.get("max_lora_rank", 0) < config.adapter_rank:
+        flags.append(f"{LORA_VARIABLE}=1, --enable-lora and a --max-lora-rank of {config.adapter_rank} or more")
+    if model["logprobs_mode"] != "processed_logprobs":
+        flags.append("--logprobs-mode processed_logprobs")
+    if model["max_model_len"] < config.max_context:
+        flags.append(f"--max-model-len {config.max_context}")
+    if config.rollout.weights_via == "nccl" and transfer.get("backend") != "nccl":
+        flags.append("""--weight-transfer-config '{"backend": "nccl"}'""")
+    return flags
 
 
 class Transfer(Protocol):
@@ -73,7 +81,8 @@ class FolderTransfer:
     """Through storage that the servers see under the same path."""
 
     def __init__(self, client: Client, folder: Path) -> None:
-        self._client, self._folder = client, folder.resolve()
+        self._client = client
+        self._folder = folder.resolve()
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.close()
@@ -87,10 +96,16 @@ class FolderTransfer:
 
 
 class ServerEngine:
+    ranks_per_engine = 1
+    is_colocated = False
+
     def __init__(self, config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> None:
-        self.team_size, self._leads, self._shapes = ranks.size, ranks.is_first, pretrained.shapes()
-        self._client, self._version = Client(config.rollout.urls, config.outage_seconds), 0
-        self._running: set[asyncio.Task[Completion]] = set()
+        self._rank = ranks.rank
+        self._syncs_weights = ranks.is_first
+        self._shapes = pretrained.shapes()
+        self._client = Client(config.rollout.urls, config.outage_seconds)
+        self._version = 0
+        self._running: dict[int, asyncio.Task[Completion]] = {}
         self._adapter_folder = config.scratch_folder.resolve() / ".adapter"
         self._has_adapter = False
         self._transfer: Transfer = FolderTransfer(self._client, config.scratch_folder / ".weights")
@@ -100,18 +115,22 @@ class ServerEngine:
             self._transfer = NcclTransfer(self._client)
 
     def submit(self, request: Request) -> None:
-        self._running.add(self._client.loop.create_task(self._generate(request)))
+        self._running[request.key] = self._client.loop.create_task(self._generate(request))
 
-    def poll(self) -> list[Completion]:
-        waiting = asyncio.wait(self._running, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        done, _ = self._client.loop.run_until_complete(waiting)
-        for task in done:
-            self._running.remove(task)
-            task.exception()  # marks it as seen, so that only the first error is shown
-        return [task.result() for task in done]
+    def poll(self) -> dict[int, Completion]:
+        waiting = asyncio.wait(self._running.values(), timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        self._client.loop.run_until_complete(waiting)
+        completions = {key: task.result() for key, task in self._running.items() if task.done()}
+        for key in completions:
+            del self._running[key]
+        return completions
+
+    def abort(self, keys: Collection[int]) -> None:
+        """A server drops a request whose connection closes."""
+        self._client.cancel([self._running.pop(key) for key in keys])
 
     def finish(self) -> None:
-        """The other ranks have no part in generation."""
+        """Each rank asks for itself."""
 
     def sleep(self) -> None:
         """The servers share no device with the learner."""
@@ -119,8 +138,9 @@ class ServerEngine:
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
         # Gathering each tensor is a collective, so every rank goes through all of them, whatever the servers do.
         weights = iter(weights)
-        if not self._leads:
+        if not self._syncs_weights:
             deque(weights, maxlen=0)
+            self._version = version
             return
         try:
             self._client.call_all("pause?mode=abort")  # a killed job may have left requests behind
@@ -135,18 +155,22 @@ class ServerEngine:
         if not self._has_adapter:  # an earlier job may have left other weights
             self.load_weights(base, version=version)
         self._has_adapter = True
-        if self._leads:
+        self._version = version
+        if self._syncs_weights:
             adapter.save(self._adapter_folder)
             where = {"lora_name": ADAPTER_NAME, "lora_path": str(self._adapter_folder), "load_inplace": True}
             self._client.call_all("v1/load_lora_adapter", where)
             self._begin_version(version)
 
     def drop_cache(self) -> None:
-        if self._leads and not all(result["success"] for result in self._client.call_all("reset_prefix_cache")):
+        if not self._syncs_weights:
+            return
+        results = self._client.call_all("reset_prefix_cache")
+        if not all(result["success"] for result in results):
             raise UsageError("A vLLM server kept its prefix cache, so it is serving someone else. Give it to one job.")
 
     def close(self) -> None:
-        if self._leads:
+        if self._syncs_weights:
             self._transfer.close()
             shutil.rmtree(self._adapter_folder, ignore_errors=True)
         self._client.close()
@@ -157,12 +181,16 @@ class ServerEngine:
         self.drop_cache()
 
     async def _generate(self, request: Request) -> Completion:
-        url = self._client.urls[request.key % len(self._client.urls)]  # an episode stays with its cached prefix
-        model = {"model": ADAPTER_NAME} if self._has_adapter else {}
-        body = {"token_ids": request.prompt, "sampling_params": request.sampling(), **model}
-        (choice,) = (await self._client.call(url, "inference/v1/generate", body))["choices"]
+        # An episode stays with its cached prefix. The ranks count their keys alike, so each starts at another server.
+        affinity = self._rank + request.key if request.affinity is None else request.affinity
+        url = self._client.urls[affinity % len(self._client.urls)]
+        body = {"token_ids": request.prompt.tolist(), "sampling_params": request.sampling()}
+        if self._has_adapter:
+            body["model"] = ADAPTER_NAME
+        response = await self._client.call(url, "inference/v1/generate", body)
+        (choice,) = response["choices"]
         versions = {span["version"] for span in choice["weight_versions"] or ()}
         if choice["finish_reason"] == "abort" or versions != {str(self._version)}:
             raise UsageError(f"{url} no longer has this run's weights: it was restarted, or another job uses it.")
         logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
-        return Completion(key=request.key, tokens=tuple(choice["token_ids"]), logprobs=logprobs, version=self._version)
+        return Completion(tokens=tuple(choice["token_ids"]), logprobs=logprobs, version=self._version)

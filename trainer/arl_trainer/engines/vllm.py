@@ -2,9 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,17 +48,28 @@ def _lora_options(config: EngineConfig) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": vllm_lora_rank(config.adapter_rank)}
 
 
+class _Order(NamedTuple):
+    """What a leader tells its engine's other ranks. Each runs vLLM's scheduler, so all must do the same in step."""
+
+    submit: list[Request]
+    abort: list[int]  # if there are any, the engine takes no step
+
+
 class VllmEngine:
+    is_colocated = True
+
     def __init__(self, config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> None:
-        model, dtype = pretrained.config, getattr(torch, config.model.dtype)
-        self.team_size, self._sleeps, self.asleep = config.rollout.tp, config.rollout.sleep, False
-        kv_heads = max(1, pretrained.kv_heads // self.team_size)
-        token_bytes = 2 * model.num_hidden_layers * kv_heads * pretrained.head_dim * dtype.itemsize
+        self.ranks_per_engine = config.rollout.tp
+        self.asleep = False
+        self._sleeps = config.rollout.sleep
+        dtype = getattr(torch, config.model.dtype)
+        kv_heads = max(1, pretrained.kv_heads // config.rollout.tp)
+        token_bytes = 2 * pretrained.config.num_hidden_layers * kv_heads * pretrained.head_dim * dtype.itemsize
         self._llm = LLM(
             config.model.name,
             dtype=config.model.dtype,
             distributed_executor_backend="external_launcher",
-            tensor_parallel_size=self.team_size,
+            tensor_parallel_size=config.rollout.tp,
             enable_sleep_mode=self._sleeps and current_platform.is_sleep_mode_available(),
             skip_tokenizer_init=True,
             max_model_len=config.max_context,
@@ -72,21 +83,29 @@ class VllmEngine:
             cpu_distributed_timeout_seconds=int(ranks.timeout.total_seconds()),
             **_lora_options(config),
         )
-        self._shapes, self._version, self._team = pretrained.shapes(), 0, get_tp_group()
-        self._submitted: list[Request] = []
+        self._shapes = pretrained.shapes()
+        self._version = 0
+        self._tp_group = get_tp_group()
+        self._waiting: list[Request] = []
         self._lora: Any = None  # the LoRARequest that names the loaded adapter
 
     def submit(self, request: Request) -> None:
-        self._submitted.append(request)
+        self._waiting.append(request)
 
-    def poll(self) -> list[Completion]:
-        # Each rank of an engine runs a scheduler, so all must add the same requests before the same step.
-        requests, self._submitted = self._team.broadcast_object(self._submitted), []
-        return self._step(requests)
+    def poll(self) -> dict[int, Completion]:
+        order = _Order(submit=self._waiting, abort=[])
+        self._waiting = []
+        return self._carry_out(self._tp_group.broadcast_object(order))
+
+    def abort(self, keys: Collection[int]) -> None:
+        running = set(keys) - {request.key for request in self._waiting}
+        self._waiting = [request for request in self._waiting if request.key not in keys]
+        if running:
+            self._carry_out(self._tp_group.broadcast_object(_Order(submit=[], abort=sorted(running))))
 
     def finish(self) -> None:
-        while (requests := self._team.broadcast_object(None)) is not None:  # the leader's None ends the others' loop
-            self._step(requests)
+        while order := self._tp_group.broadcast_object(None):  # the leader's None ends the others' loop
+            self._carry_out(order)
 
     def sleep(self) -> None:
         if self._sleeps and not self.asleep:
@@ -100,7 +119,8 @@ class VllmEngine:
         if self.asleep:
             torch.cuda.empty_cache()  # what gathering the weights left behind
             self._llm.wake_up(tags=["kv_cache"])
-        self._version, self.asleep = version, False
+        self.asleep = False
+        self._version = version
         self.drop_cache()
 
     def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
@@ -129,17 +149,19 @@ class VllmEngine:
         """Keep vLLM from shutting down at exit. It cannot in its sleep, and would wait for ranks in a collective."""
         self._llm.llm_engine.engine_core._finalizer.detach()
 
-    def _step(self, requests: list[Request]) -> list[Completion]:
-        for request in requests:
+    def _carry_out(self, order: _Order) -> dict[int, Completion]:
+        engine = self._llm.llm_engine
+        if order.abort:
+            engine.abort_request([str(key) for key in order.abort])
+            return {}
+        for request in order.submit:
             sampling = SamplingParams(**request.sampling(), output_kind=RequestOutputKind.FINAL_ONLY)
-            prompt = {"prompt_token_ids": list(request.prompt)}
-            self._llm.llm_engine.add_request(str(request.key), prompt, sampling, lora_request=self._lora)
-        completions = []
-        for result in self._llm.llm_engine.step():
+            prompt = {"prompt_token_ids": request.prompt.tolist()}
+            engine.add_request(str(request.key), prompt, sampling, lora_request=self._lora)
+        completions = {}
+        for result in engine.step():
             (output,) = result.outputs
             tokens = tuple(output.token_ids)
             logprobs = tuple(choices[token].logprob for choices, token in zip(output.logprobs, tokens, strict=True))
-            completions.append(
-                Completion(key=int(result.request_id), tokens=tokens, logprobs=logprobs, version=self._version)
-            )
+            completions[int(result.request_id)] = Completion(tokens=tokens, logprobs=logprobs, version=self._version)
         return completions

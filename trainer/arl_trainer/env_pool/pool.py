@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -115,6 +115,15 @@ class EnvPool:
         place.release(key)
         if self._waiting[place]:
             self._admit(place)
+
+    def cancel(self, keys: Collection[int]) -> None:
+        """End these episodes wherever they are. A call in progress runs on, and its answer is dropped."""
+        for place, waiting in self._waiting.items():
+            self._waiting[place] = deque((spec, reset) for spec, reset in waiting if reset.key not in keys)
+        for key in keys:
+            self._asked.pop(key, None)
+            if key in self._places:
+                self.end(key)
 
     def answers(self, *, block: bool) -> list[tuple[int, Observation | Failure]]:
         """The answers that have arrived, with their keys. With `block`, wait a moment if there is none."""

@@ -8,19 +8,21 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from arl_trainer.config.schema import Config
-from arl_trainer.engines.base import Engine
 from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.scheduler import Scheduler
 
 
-def load_policy(engine: Engine, folder: Path, config: Config, pretrained: Pretrained, device: torch.device) -> None:
+def load_policy(
+    scheduler: Scheduler, folder: Path, config: Config, pretrained: Pretrained, device: torch.device
+) -> None:
     """It needs a process group, of one rank."""
     if config.learner.backend == "megatron":
-        engine.load_weights(_from_megatron(folder, config, pretrained, device), version=0)
+        scheduler.sync_weights(_from_megatron(folder, config, pretrained, device), version=0)
     else:
-        _load_from_transformers(engine, folder, config)
+        _load_from_transformers(scheduler, folder, config)
 
 
-def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> None:
+def _load_from_transformers(scheduler: Scheduler, folder: Path, config: Config) -> None:
     from arl_trainer.learner.transformers import lora
     from arl_trainer.learner.transformers.model import PackedModel
 
@@ -34,9 +36,9 @@ def _load_from_transformers(engine: Engine, folder: Path, config: Config) -> Non
 
     if config.sends_adapter:
         adapter = lora.adapter_of(model.lm, whole, config.learner)
-        engine.load_adapter(lora.base_weights(model.lm, whole), adapter, version=0)
+        scheduler.sync_adapter(lora.base_weights(model.lm, whole), adapter, version=0)
     else:
-        engine.load_weights(lora.merged_weights(model.lm, whole), version=0)
+        scheduler.sync_weights(lora.merged_weights(model.lm, whole), version=0)
 
 
 def _from_megatron(

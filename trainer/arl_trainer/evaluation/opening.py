@@ -2,46 +2,56 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from arl_trainer.collect.collector import Collector
-from arl_trainer.collect.tasks import evaluation_tasks
+from arl_trainer.collect.evaluator import Evaluator
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
 from arl_trainer.evaluation.checkpoints import load_policy
 from arl_trainer.evaluation.subject import Subject
 from arl_trainer.launch import job
-from arl_trainer.rollout.player import Player
+from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.scheduler import Scheduler
+from arl_trainer.rollout.starts import HeldOut
 from arl_trainer.runs.pickles import data_only
 from arl_trainer.runs.resuming import last_line
-from arl_trainer.training.parts import open_engine, open_player
+from arl_trainer.training.building import build_evaluator, chat_of, open_engine, open_runner
 
 
 @contextmanager
-def open_policy(subject: Subject) -> Iterator[Collector]:
+def open_policy(subject: Subject) -> Iterator[tuple[Config, Evaluator]]:
+    """Yield the subject's config with its defaults settled, and an evaluator whose engine has its weights."""
     config = subject.config
     if subject.checkpoint is None:  # so that the learner's packages need not be installed
         config = replace(config, "learner", backend="transformers", lora_rank=0)
     config, pretrained, ranks = job.checked(config)
     if subject.checkpoint and config.learner.backend == "megatron" and not _megatron_can_run():
         raise UsageError("Megatron reads its checkpoints only on a GPU. Pass --weights best or final, or use one.")
-    with open_player(config, pretrained, ranks) as player:
-        _check_first_task(player, config)
-        with ranks.connected(), open_engine(config, pretrained, ranks) as engine:
+    with open_runner(config, chat_of(config, pretrained), ranks.device) as runner:
+        evaluator = build_evaluator(config, pretrained, runner, HeldOut(), ranks)
+        _check_first_task(evaluator, runner)
+        with ranks.connected(), open_engine(config.for_engine(), pretrained, ranks) as engine:
+            runner.scheduler.attach(engine)
             if subject.checkpoint is not None:
-                try:
-                    with data_only():
-                        load_policy(engine, subject.checkpoint, config, pretrained, ranks.device)
-                except (CheckpointException, OSError, UnpicklingError) as error:
-                    raise UsageError(
-                        f"{subject.checkpoint} cannot be read ({last_line(error)}). "
-                        "If the run has just replaced it, try again. Otherwise pass other --weights."
-                    ) from None
-            yield Collector(config=config, ranks=ranks, engine=engine, player=player, model_context=pretrained.context)
+                _load(runner.scheduler, subject.checkpoint, config, pretrained, ranks.device)
+            yield config, evaluator
+
+
+def _load(scheduler: Scheduler, checkpoint: Path, config: Config, pretrained: Pretrained, device: torch.device) -> None:
+    try:
+        with data_only():
+            load_policy(scheduler, checkpoint, config, pretrained, device)
+    except (CheckpointException, OSError, UnpicklingError) as error:
+        raise UsageError(
+            f"{checkpoint} cannot be read ({last_line(error)}). "
+            "If the run has just replaced it, try again. Otherwise pass other --weights."
+        ) from None
 
 
 def _megatron_can_run() -> bool:
@@ -52,7 +62,7 @@ def _megatron_can_run() -> bool:
     return True
 
 
-def _check_first_task(player: Player, config: Config) -> None:
-    (game,) = player.look_with_retries(evaluation_tasks(config, player.pool)[:1])
-    if game.failure:
-        raise UsageError(f"The environment fails on task {game.assignment.task}:\n{game.failure.message}")
+def _check_first_task(evaluator: Evaluator, runner: Runner) -> None:
+    (loop,) = runner.first_prompts(evaluator.tasks.test()[:1])
+    if loop.failure:
+        raise UsageError(f"The environment fails on task {loop.spec.task}:\n{loop.failure.message}")

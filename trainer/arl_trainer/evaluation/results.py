@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from arl_trainer.core.records import Episode, scored_returns, turns_of
+from arl_trainer.core.episodes import Summary, scored_returns, turns_of
 from arl_trainer.core.tables import text_table
 from arl_trainer.core.terminal import printable
 from arl_trainer.evaluation.statistics import CONFIDENCE, mean_interval, pass_at, success_interval
@@ -13,11 +13,11 @@ from arl_trainer.evaluation.statistics import CONFIDENCE, mean_interval, pass_at
 FORMAT_VERSION = 1
 
 
-def results(episodes: Sequence[Episode], samples: int) -> dict[str, Any]:
+def results(episodes: Sequence[Summary], samples: int) -> dict[str, Any]:
     """Over every episode. One that the environment failed in is lost."""
     scored = any(episode.score is not None for episode in episodes)
 
-    def by(key: Callable[[Episode], str | None]) -> dict[str, Any]:
+    def by(key: Callable[[Summary], str | None]) -> dict[str, Any]:
         parts = _grouped((episode for episode in episodes if key(episode) is not None), key)
         return {name: _summary(parts[name], samples, scored) for name in sorted(parts)}
 
@@ -66,14 +66,15 @@ def _cells(summary: dict[str, Any], report: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def _summary(episodes: Sequence[Episode], samples: int, scored: bool) -> dict[str, Any]:
+def _summary(episodes: Sequence[Summary], samples: int, scored: bool) -> dict[str, Any]:
     by_task = _grouped(episodes, lambda episode: (episode.env, episode.task))
     tasks = [[bool(one.success) for one in task] for task in by_task.values() if task[0].success is not None]
     returns = defaultdict(list)
     for episode, value in zip(episodes, scored_returns(episodes), strict=True):
         returns[episode.env, episode.task].append(value)
     turns = turns_of(episodes)
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    powers_of_two = [2**power for power in range(samples.bit_length())]
+    ks = sorted({samples, *powers_of_two})
     return {
         "tasks": len(by_task),
         "episodes": len(episodes),
@@ -85,13 +86,13 @@ def _summary(episodes: Sequence[Episode], samples: int, scored: bool) -> dict[st
         "return": fmean(value for task in returns.values() for value in task),
         "return_interval": mean_interval(list(map(fmean, returns.values()))),
         "turns": len(turns) / len(episodes),
-        "tokens": sum(len(turn.reply) for turn in turns) / len(episodes),
-        "valid": fmean(turn.valid for turn in turns) if turns else None,
-        "cut_off": fmean(turn.cut_off for turn in turns) if turns else None,
+        "tokens": int(turns["reply_tokens"].sum()) / len(episodes),
+        "valid": fmean(turns["valid"].tolist()) if len(turns) else None,
+        "cut_off": fmean(turns["cut_off"].tolist()) if len(turns) else None,
     }
 
 
-def _grouped(episodes: Iterable[Episode], key: Callable[[Episode], Hashable]) -> dict[Any, list[Episode]]:
+def _grouped(episodes: Iterable[Summary], key: Callable[[Summary], Hashable]) -> dict[Any, list[Summary]]:
     groups = defaultdict(list)
     for episode in episodes:
         groups[key(episode)].append(episode)

@@ -9,13 +9,10 @@ import torch
 import transformers
 
 from arl_kernels.adapters._transformers import head_options
-from arl_trainer.collect.demonstration_files import read_demonstrations
+from arl_trainer.collect.demonstration_files import DemonstrationFile
 from arl_trainer.collect.demonstrations import demonstrate
-from arl_trainer.collect.encoder import load_encoder
 from arl_trainer.collect.held_out import find_held_out
-from arl_trainer.collect.rewards import scorer
-from arl_trainer.collect.strata import strategy_prompt
-from arl_trainer.collect.tasks import every_source, training_sources
+from arl_trainer.collect.rewards import reward_model
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.core import user_functions
@@ -24,9 +21,11 @@ from arl_trainer.core.ranks import Ranks
 from arl_trainer.launch import card, precision
 from arl_trainer.learner.megatron import support as megatron_support
 from arl_trainer.models.pretrained import Pretrained
-from arl_trainer.rollout.player import Player
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.starts import HeldOut
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.sinks import check_sinks
+from arl_trainer.training.building import build_strata, task_sampler
 
 
 def check(config: Config, ranks: Ranks) -> tuple[Config, Pretrained]:
@@ -52,7 +51,8 @@ def with_engine(config: Config, device: torch.device) -> Config:
 
 
 def check_ranks(config: Config, ranks: Ranks) -> None:
-    tp, pp = config.learner.tp, config.learner.pp
+    tp = config.learner.tp
+    pp = config.learner.pp
     if ranks.size % (tp * pp):
         raise UsageError(
             f"learner.tp × learner.pp is {tp} × {pp} = {tp * pp}, which does not divide the {ranks.size} rank(s). "
@@ -66,18 +66,18 @@ def check_ranks(config: Config, ranks: Ranks) -> None:
 
 def check_packages(config: Config) -> None:
     learner = config.learner
-    megatron = learner.backend == "megatron"
-    wanted = {
-        ("megatron", "megatron"): megatron,
-        ("vllm", "vllm"): config.rollout.engine == "vllm",
-        ("transformer_engine", "fp8"): megatron and learner.attention != "torch",
-        ("liger_kernel", "liger"): learner.liger,
-        ("peft", "lora"): learner.lora_rank > 0,
-        ("sentence_transformers", "strata"): config.algorithm.filter == "farthest-point",
-    }
-    for (module, extra), needed in wanted.items():
-        if needed:
-            check_installed(module, extra)
+    if learner.backend == "megatron":
+        check_installed("megatron", extra="megatron")
+    if config.rollout.engine == "vllm":
+        check_installed("vllm", extra="vllm")
+    if learner.backend == "megatron" and learner.attention != "torch":
+        check_installed("transformer_engine", extra="fp8")
+    if learner.liger:
+        check_installed("liger_kernel", extra="liger")
+    if learner.lora_rank:
+        check_installed("peft", extra="lora")
+    if config.algorithm.filter == "farthest-point":
+        check_installed("sentence_transformers", extra="strata")
 
 
 def check_installed(module: str, extra: str) -> None:
@@ -97,7 +97,8 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
                 f"The chat template of {pretrained.name} does not use {name}. Check model.template_kwargs."
             )
     config = with_engine(config, device)
-    model, rollout, limit = pretrained.config, config.rollout, pretrained.context
+    rollout = config.rollout
+    limit = pretrained.context
     context = rollout.max_context or min(limit, rollout.cache_tokens, *_served_contexts(config))
     if context > limit:
         raise UsageError(f"rollout.max_context is {context}, but {pretrained.name} sees {limit} tokens. Lower it.")
@@ -105,13 +106,17 @@ def resolve(config: Config, pretrained: Pretrained, device: torch.device) -> Con
         raise UsageError(f"rollout.cache_tokens is {rollout.cache_tokens}, but one turn may need {context}. Raise it.")
     if config.model.dtype == "auto":
         stored = RunFolder(Path(config.run.dir)).stored_config()  # a resumed run keeps its type
-        dtype = stored.model.dtype if stored else precision.automatic_dtype(config.algorithm, rollout, model, device)
+        if stored:
+            dtype: str = stored.model.dtype
+        else:
+            dtype = precision.automatic_dtype(config.algorithm, rollout, pretrained.config, device)
         config = replace(config, "model", dtype=dtype)
     if config.learner.fp8 != "none" and config.model.dtype == "float16":  # FP8 then runs only in the recomputation
         config = replace(config, "learner", recompute=True)
     if rollout.weights_via == "auto":
         config = replace(config, "rollout", weights_via="nccl" if device.type == "cuda" else "folder")
-    lag = int(bool(rollout.urls)) if rollout.lag is None else rollout.lag
+    default_lag = 1 if rollout.urls else 0
+    lag = default_lag if rollout.lag is None else rollout.lag
     return replace(config, "rollout", max_context=context, lag=lag)
 
 
@@ -150,57 +155,54 @@ def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:
         if ranks.is_first:
             check_servers(config.for_engine(), pretrained)
     elif rollout.engine == "vllm":
-        if (heads := pretrained.config.num_attention_heads) % rollout.tp:
+        heads = pretrained.config.num_attention_heads
+        if heads % rollout.tp:
             raise UsageError(f"rollout.tp is {rollout.tp}, which does not divide the model's {heads} heads. Lower it.")
         from arl_trainer.engines import vllm
 
         vllm.check_supported(config.for_engine())
 
 
-def check_tasks(player: Player, config: Config) -> None:
-    """Every environment of the mix, at every stage, and the demonstrations. It also tells the player the test tasks."""
-    assert config.rollout.max_context is not None
-    sources = every_source(config)
-    for game in player.look_with_retries([source.assign(0, 0) for source in dict.fromkeys(sources)]):
-        if game.ending == "failed":
+def check_tasks(config: Config, runner: Runner, ranks: Ranks) -> HeldOut:
+    """Try every environment of the mix, at every stage, and the demonstrations. Return the test tasks' starts."""
+    sampler = task_sampler(config)
+    sources = dict.fromkeys(sampler.every_source())
+    loops = runner.first_prompts([source.episode(0, 0) for source in sources])
+    for loop in loops:
+        if loop.failure:
+            raise UsageError(f"The environment fails on task {loop.spec.task}:\n{loop.failure.message}")
+        if loop.ending == "context_limit":
             raise UsageError(
-                f"The environment fails on task {game.assignment.task}:\n{game.episode().last_observation}"
-            )
-        if game.ending == "context_limit":
-            raise UsageError(
-                f"The first prompt has {len(game.prompt)} tokens and rollout.max_tokens is "
+                f"The first prompt has {loop.prompt_length} tokens and rollout.max_tokens is "
                 f"{config.rollout.max_tokens}, which is more than rollout.max_context, {config.rollout.max_context}. "
                 "Raise that, or shorten them."
             )
-        if config.algorithm.writes_strategies:
-            needed = len(strategy_prompt(player.chat, game)) + config.algorithm.strategy_tokens
-            if needed > config.rollout.max_context:
-                raise UsageError(
-                    f"Asking for a strategy takes {needed} tokens with algorithm.strategy_tokens, which is more than "
-                    f"rollout.max_context, {config.rollout.max_context}. Raise that."
-                )
-    player.held_out = find_held_out(config, player)
-    if config.sft.steps and config.sft.source == "file":
-        read_demonstrations(player, sources[0].assign(0, 0), config)
-    elif config.sft.steps and config.sft.source != "self":
-        demonstrate(player, [source.assign(0, 0) for source in training_sources(config, 0)], config)
+    if strata := build_strata(config, runner, ranks):
+        strata.check(loops)
+
+    held_out = find_held_out(sampler, runner)
+    sft = config.sft
+    if sft.steps and sft.source == "file":
+        DemonstrationFile(sft, sampler, held_out, runner).check()
+    elif sft.steps and sft.source != "self":
+        first_tasks = [source.episode(0, 0) for source in sampler.training_sources(0)]
+        demonstrate(runner, first_tasks, by_expert=sft.source == "expert")
+    return held_out
 
 
-def load_side_models(config: Config, device: torch.device) -> None:
-    """They stay loaded. A wrong name then shows before the policy loads."""
+def load_reward_model(config: Config, device: torch.device) -> None:
+    """It stays loaded. A wrong name then shows before the policy loads."""
     if config.reward.model is not None:
-        scorer(config.reward, config.model.dtype, device)
-    if config.algorithm.filter == "farthest-point":
-        load_encoder(config.algorithm.encoder, device)
+        reward_model(config.reward, config.model.dtype, device)
 
 
 def _check_architecture(pretrained: Pretrained) -> None:
-    model_class, config = pretrained.model_class, pretrained.config
+    config = pretrained.config
     is_text_only = config.get_text_config() is config
     is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
     is_encoder = getattr(config, "is_encoder", False)
     has_attention = hasattr(config, "num_attention_heads") and not is_recurrent and not is_encoder
-    has_cache = "cache" in inspect.signature(model_class.forward).parameters
+    has_cache = "cache" in inspect.signature(pretrained.model_class.forward).parameters
     if not (is_text_only and has_attention and has_cache):
         raise UsageError(
             f"{pretrained.name} ({config.model_type}) cannot be trained, which needs a text-only model with a cache of "

@@ -3,7 +3,8 @@
 import shutil
 import tempfile
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -12,12 +13,14 @@ import torch
 from arl_trainer.config.files import replace
 from arl_trainer.config.schema import Config
 from arl_trainer.core.errors import UsageError
-from arl_trainer.launch import job, preflight, self_test
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.launch import job
 from arl_trainer.learner.learner import Learner
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
+from arl_trainer.training.building import open_engine
+from arl_trainer.training.components import Components, assembled
 from arl_trainer.training.loop import run_training
-from arl_trainer.training.parts import assembled, open_engine, open_player
 
 POLL_SECONDS = 0.02
 
@@ -47,37 +50,57 @@ class PeakMemory:
 
 def run(config: Config) -> None:
     config, pretrained, ranks = job.checked(config)
-    config = replace(replace(config, "run", sinks=[]), "sft", steps=min(1, config.sft.steps))
-    config = replace(replace(config, "eval", episodes=4, samples=1, data=None), "checkpoint", keep=2)
-    with ExitStack() as stack:
-        player = stack.enter_context(open_player(config, pretrained, ranks))
-        preflight.check_tasks(player, config)
-        preflight.load_side_models(config, ranks.device)
-        self_test.check_kernels(config, pretrained, ranks.device)
-        stack.enter_context(ranks.connected())
-        scratch = None
-        if ranks.is_first:  # beside the real run, so that the same storage is tested
-            beside = Path(config.run.dir).parent
-            beside.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.mkdtemp(prefix="smoke-", dir=beside)
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        config = replace(config, "run", dir=ranks.share(scratch))
-        engine = stack.enter_context(open_engine(config, pretrained, ranks))
-        parts = stack.enter_context(assembled(config, pretrained, ranks, player, engine))
-        memory = stack.enter_context(PeakMemory(ranks.device))
-        folder, sums = RunFolder(Path(config.run.dir)), []
-        for steps in (1, 2):  # the second resumes from the first's checkpoint
-            with Run.opened(replace(config, "run", steps=steps), folder, ranks) as opened:
-                run_training(opened, parts)
-            sums.append(_checksum(parts.learner))
-        parts.load(folder.checkpoints.path(1))
-        if _checksum(parts.learner) != sums[0]:
-            raise UsageError("The checkpoint of step 1 did not bring back the weights of step 1.")
-        parts.publish(1)  # vLLM cannot shut down in its sleep
-        kernels = ranks.gather(parts.learner.policy.kernels())[-1]
-        peak = max(ranks.gather(memory.bytes))
-        if ranks.is_first:
-            _report(folder.metrics()[-1], kernels, peak, ranks.size)
+    config = _shortened(config)
+    with (
+        job.checked_runner(config, pretrained, ranks) as (runner, held_out),
+        ranks.connected(),
+        _scratch_beside(Path(config.run.dir), ranks) as scratch,
+    ):
+        config = replace(config, "run", dir=scratch)
+        folder = RunFolder(Path(scratch))
+        with (
+            open_engine(config.for_engine(), pretrained, ranks) as engine,
+            assembled(config, pretrained, ranks, engine, runner, held_out) as parts,
+            PeakMemory(ranks.device) as memory,
+        ):
+            _two_steps_and_a_resume(parts, folder)
+            kernels = ranks.gather(parts.learner.policy.kernels())[-1]
+            peak = max(ranks.gather(memory.bytes))
+            if ranks.is_first:
+                _report(folder.metrics()[-1], kernels, peak, ranks.size)
+
+
+def _shortened(config: Config) -> Config:
+    config = replace(config, "run", sinks=[])
+    config = replace(config, "sft", steps=min(1, config.sft.steps))
+    config = replace(config, "eval", episodes=4, samples=1, data=None)
+    return replace(config, "checkpoint", keep=2)
+
+
+@contextmanager
+def _scratch_beside(run_folder: Path, ranks: Ranks) -> Iterator[str]:
+    """A temporary run folder on the real one's storage, so that this is tested too."""
+    scratch = None
+    if ranks.is_first:
+        run_folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix="smoke-", dir=run_folder.parent)
+    try:
+        yield ranks.share(scratch)
+    finally:
+        if scratch is not None:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _two_steps_and_a_resume(parts: Components, folder: RunFolder) -> None:
+    checksums = {}
+    for steps in (1, 2):  # the second resumes from the first's checkpoint
+        with Run.opened(replace(parts.config, "run", steps=steps), folder, parts.ranks) as opened:
+            run_training(opened, parts)
+        checksums[steps] = _checksum(parts.learner)
+    parts.load(folder.checkpoints.path(1))
+    if _checksum(parts.learner) != checksums[1]:
+        raise UsageError("The checkpoint of step 1 did not bring back the weights of step 1.")
+    parts.sync_weights(1)  # vLLM cannot shut down in its sleep
 
 
 def _checksum(learner: Learner) -> list[float]:
@@ -87,6 +110,7 @@ def _checksum(learner: Learner) -> list[float]:
 def _report(last: dict[str, float], kernels: dict[str, str], peak: int, ranks: int) -> None:
     sampled = last["reply_tokens"] * last["train/turns"] * last["train/episodes"]
     trained = last["learner_tokens"] / last["time/update"]
+    rollout_seconds = last.get("time/background", last["time/rollout"])
     lines = {
         "attention": kernels["attention"],
         "FP8": kernels["fp8"],
@@ -94,9 +118,13 @@ def _report(last: dict[str, float], kernels: dict[str, str], peak: int, ranks: i
         "first clip": f"{last['clipped_first']:.1%} of tokens, which should be 0",
         "rounding": f"puts {last['noise_clipped']:.1%} of turns outside the clip band",
         "training": f"{trained:,.0f} tokens a second, {trained / ranks:,.0f} for each rank",
-        "sampling": f"{sampled / last.get('time/background', last['time/rollout']):,.0f} tokens a second",
+        "sampling": f"{sampled / rollout_seconds:,.0f} tokens a second",
         "resume": "the checkpoint brought the same weights back",
-    } | ({"peak memory": f"{peak / 2**30:.1f} GiB of the card"} if peak else {})
-    print("\nSmoke test, step 2", *(f"  {name:12} {value}" for name, value in lines.items()), sep="\n")
+    }
+    if peak:
+        lines["peak memory"] = f"{peak / 2**30:.1f} GiB of the card"
+    print("\nSmoke test, step 2")
+    for name, value in lines.items():
+        print(f"  {name:12} {value}")
     if last["logprob_gap"] is None or last["skipped_updates"]:
         raise UsageError("The smoke test met values that are not finite.")

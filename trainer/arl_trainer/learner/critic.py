@@ -1,12 +1,10 @@
 """From a batch's hidden states to values and the critic's loss. Its output layer has one row."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from arl_kernels import LossConfig, policy_loss
-from arl_trainer.core.records import Samples
+from arl_trainer.core.records import LossInputs
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import MicroBatch, Minibatch
 
@@ -25,17 +23,29 @@ def values_of(hidden: Tensor, layer: OutputLayer, batch: MicroBatch) -> Tensor:
 
 
 def value_loss(
-    hidden: Tensor, layer: OutputLayer, batch: MicroBatch, minibatch: Minibatch, samples: Samples, config: LossConfig
+    hidden: Tensor, layer: OutputLayer, batch: MicroBatch, minibatch: Minibatch, inputs: LossInputs, config: LossConfig
 ) -> Tensor:
-    """This batch's share of its minibatch's loss, aggregated as the policy's is."""
-    assert samples.old_values is not None
-    assert samples.value_targets is not None
+    """This micro-batch's share of its minibatch's clipped value loss, aggregated as the policy's loss is."""
+    assert inputs.old_values is not None
+    assert inputs.value_targets is not None
     values = values_of(hidden, layer, batch)
-    old, targets = (one[batch.places.cpu()].to(values.device) for one in (samples.old_values, samples.value_targets))
-    error, clipped = values - targets, values.detach().clamp(old - VALUE_CLIP, old + VALUE_CLIP) - targets
-    halves = torch.where(error.abs() >= clipped.abs(), error, clipped).square() / 2
+    places = batch.places.cpu()
+    old_values = inputs.old_values[places].to(values.device)
+    targets = inputs.value_targets[places].to(values.device)
+
+    error = values - targets
+    clipped_error = values.detach().clamp(old_values - VALUE_CLIP, old_values + VALUE_CLIP) - targets
+    token_losses = torch.where(error.abs() >= clipped_error.abs(), error, clipped_error).square() / 2
+
     # With every advantage -1, the plain policy gradient's loss is the weighted sum of its input.
-    summed = LossConfig(objective="pg", aggregation=config.aggregation, norm_length=config.norm_length)
-    counts: dict[str, Any] = {"num_tokens": minibatch.num_tokens, "num_sequences": minibatch.num_turns}
-    advantages = torch.full_like(halves, -1)
-    return policy_loss(halves, None, advantages, batch.cu_seqlens, summed, backend=layer.backend, **counts)[0]
+    loss, _ = policy_loss(
+        token_losses,
+        None,
+        torch.full_like(token_losses, -1),
+        batch.cu_seqlens,
+        LossConfig(objective="pg", aggregation=config.aggregation, norm_length=config.norm_length),
+        num_tokens=minibatch.num_tokens,
+        num_sequences=minibatch.num_turns,
+        backend=layer.backend,
+    )
+    return loss

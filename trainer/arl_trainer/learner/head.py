@@ -1,7 +1,7 @@
-"""From a batch's hidden states to log-probs and a loss. Training has no other way there."""
+"""From a micro-batch's hidden states to log-probs and a loss. Training has no other way there."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,14 @@ from torch import Tensor
 
 import arl_kernels
 from arl_kernels import LossConfig, LossStats
-from arl_trainer.core.records import Samples, Scores
+from arl_trainer.core.records import LossInputs, Scores
 from arl_trainer.learner.packing import MicroBatch, Minibatch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class OutputLayer:
+    """The model's last linear layer, as the kernels take it."""
+
     weight: Tensor
     bias: Tensor | None = None
     logit_scale: float = 1.0
@@ -28,19 +30,27 @@ class OutputLayer:
         return {name: getattr(self, name) for name in names}
 
 
+class _Rows(NamedTuple):
+    """The distinct pairs of a predictor and a label."""
+
+    predictors: Tensor
+    labels: Tensor
+    of_token: Tensor  # which pair each action token is
+
+
 def score_batch(hidden: Tensor, layer: OutputLayer, batch: MicroBatch, temperature: float) -> Scores:
     """Score the action tokens from hidden [T, H]. Turns that sampled the same token from one prefix share a row."""
-    pairs, copies = _distinct_rows(batch)
+    rows = _distinct_rows(batch)
     logprobs, entropy = arl_kernels.linear_logprobs(
-        hidden.index_select(0, pairs[0]),
+        hidden.index_select(0, rows.predictors),
         layer.weight,
-        pairs[1],
+        rows.labels,
         temperature=temperature,
         entropy=True,
         **layer.options(),
     )
     assert entropy is not None
-    return Scores(logprobs=logprobs.index_select(0, copies), entropy=entropy.index_select(0, copies))
+    return Scores(logprobs=logprobs.index_select(0, rows.of_token), entropy=entropy.index_select(0, rows.of_token))
 
 
 def batch_loss(
@@ -48,29 +58,30 @@ def batch_loss(
     layer: OutputLayer,
     batch: MicroBatch,
     minibatch: Minibatch,
-    samples: Samples,
+    inputs: LossInputs,
     config: LossConfig,
     temperature: float,
 ) -> tuple[Tensor, LossStats, Scores]:
-    """This batch's share of its minibatch's loss. The shares add."""
+    """This micro-batch's share of its minibatch's loss. The shares add."""
     places = batch.places.cpu()
 
     def pick(values: Tensor | None) -> Any:
         return None if values is None else values[places].to(hidden.device)
 
     keywords: dict[str, Any] = {
-        "old_logprobs": pick(samples.old_logprobs),
-        "advantages": pick(samples.advantages),
+        "old_logprobs": pick(inputs.old_logprobs),
+        "advantages": pick(inputs.advantages),
         "cu_seqlens": batch.cu_seqlens,
         "config": config,
-        "ref_logprobs": pick(samples.ref_logprobs),
-        "rollout_logprobs": pick(samples.rollout_logprobs),
+        "ref_logprobs": pick(inputs.ref_logprobs),
+        "rollout_logprobs": pick(inputs.rollout_logprobs),
         "num_tokens": minibatch.num_tokens,
         "num_sequences": minibatch.num_turns,
     }
     # Short replies repeat within a group. Scoring each distinct row once takes at most 4 GEMMs on those rows,
     # against the fused call's 3 on all of them.
-    if 4 * len(_distinct_rows(batch)[0][0]) < 3 * len(places):
+    distinct_rows = len(_distinct_rows(batch).labels)
+    if 4 * distinct_rows < 3 * len(places):
         scores = score_batch(hidden, layer, batch, temperature)
         loss, stats = arl_kernels.policy_loss(
             scores.logprobs, entropy=scores.entropy, backend=layer.backend, **keywords
@@ -85,7 +96,7 @@ def batch_loss(
     return loss, stats, Scores(logprobs=stats.logprobs, entropy=stats.entropy)
 
 
-def _distinct_rows(batch: MicroBatch) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """Return the distinct (predictor, label) pairs, and which pair each action token is."""
-    keys, copies = torch.unique(batch.predictors << 32 | batch.labels, return_inverse=True)
-    return (keys >> 32, keys & 0xFFFFFFFF), copies
+def _distinct_rows(batch: MicroBatch) -> _Rows:
+    pairs = batch.predictors << 32 | batch.labels
+    distinct, of_token = torch.unique(pairs, return_inverse=True)
+    return _Rows(predictors=distinct >> 32, labels=distinct & 0xFFFFFFFF, of_token=of_token)

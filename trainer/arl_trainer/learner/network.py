@@ -12,7 +12,7 @@ from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Layout, MicroBatch
 from arl_trainer.models.adapter import Adapter
 
-# Takes a batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
+# Takes a micro-batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
 HeadFunction = Callable[[MicroBatch, Tensor, OutputLayer], Tensor]
 
 
@@ -24,7 +24,7 @@ class Network(ABC):
     dtype: torch.dtype
     embedding: torch.nn.Module | None  # None on a later pipeline stage
     note: str | None = None  # for the log
-    reports: bool = True  # false on a rank whose results are a copy of another's
+    reports: bool = True  # true on one rank of each replica, where the head runs
 
     @abstractmethod
     def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
@@ -40,7 +40,7 @@ class Network(ABC):
 
     @abstractmethod
     def begin_rl(self) -> None:
-        """Make the model as it stands the reference, and forget the optimizer's moments from cloning."""
+        """Make the model as it stands the reference, and forget the optimizer's moments from SFT."""
 
     @abstractmethod
     def copy_trunk(self, other: Self) -> None:

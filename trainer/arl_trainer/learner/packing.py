@@ -1,25 +1,25 @@
-"""Splits a step's turns into minibatches, and packs each into forward passes that store a shared prefix once."""
+"""Packs a shard's turns into micro-batches, in which a shared prefix is stored and computed once."""
 
-import random
-from collections.abc import Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from itertools import accumulate
-from typing import Self
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from arl_trainer.config.schema import Config
-from arl_trainer.core.records import Group, Turn, trained_turns, units_of
-from arl_trainer.core.seeds import derive_seed
+from arl_trainer.core.shard import Shard
+from arl_trainer.core.tokens import TokenIds, common_prefix_length
 
-TRAINING_COST = 3  # forward passes
+TurnNumbers = NDArray[np.int64]  # of turns, in the whole step
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """What a learner asks of its packs."""
+    """What a learner asks of its micro-batches."""
 
     pack_tokens: int
     branches: bool  # whether its attention takes a tree; if not, only turns that extend one another merge
@@ -29,150 +29,186 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MicroBatch:
-    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns. All int64."""
+    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns.
+
+    It waits on the host as int32, and `to` makes it int64.
+    """
 
     tokens: Tensor  # [T]
     positions: Tensor  # [T] each token's depth
     ends: Tensor  # [T] token i attends to j when j <= i < ends[j]
     predictors: Tensor  # [A] the token whose hidden state predicts each action token; may repeat
     labels: Tensor  # [A]
-    places: Tensor  # [A] where each action token stands in the step's per-token arrays
+    places: Tensor  # [A] where each action token stands in the shard's per-token arrays
     cu_seqlens: Tensor  # [N + 1] offsets into A, one span per turn
 
     @classmethod
     def empty(cls) -> "MicroBatch":
         """A pass with no action token, for a rank that must join the others' collectives."""
-        return _Forest().batch()
+        return _micro_batch(tokens=[0], positions=[0], ends=[1], predictors=[], labels=[], places=[], cu_seqlens=[0, 0])
 
     def sequence_bounds(self, length: int) -> Tensor:
         """The int32 offsets of a forest without branches. Padding up to `length` is one more sequence."""
         starts = (self.positions == 0).nonzero()[:, 0]
-        return torch.cat([starts, starts.new_tensor(sorted({len(self.tokens), length}))]).int()
+        stops = sorted({len(self.tokens), length})
+        return torch.cat([starts, starts.new_tensor(stops)]).int()
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(**{field.name: getattr(self, field.name).to(device) for field in fields(self)})
+        columns = {field.name: getattr(self, field.name).long().to(device) for field in fields(self)}
+        return type(self)(**columns)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Minibatch:
-    """One optimizer step. The counts cover every rank, and the batches are this rank's: at least one."""
+    """One optimizer step."""
 
-    batches: tuple[MicroBatch, ...]
-    members: tuple[int, ...]  # its turns' numbers, packed or not
-    num_tokens: int
-    num_turns: int
-    distinct_tokens: int  # of the packed turns; prompts included, and a shared prefix counted once
+    batches: tuple[MicroBatch, ...]  # this replica's: at least one
+    distinct_tokens: int  # in those; prompts included, and a shared prefix counted once
+    num_tokens: int  # the action tokens of all replicas, packed or not
+    num_turns: int  # likewise
 
 
-def pack_step(groups: Sequence[Group], config: Config, layout: Layout, step: int) -> list[Minibatch]:
-    # A growing chat stays in one minibatch, so that one pass serves all its turns.
-    units = units_of(groups, history=config.rollout.context == "history")
-    seed = derive_seed(config.run.seed, step, "minibatches")
-    return pack(
-        trained_turns(groups), choose_minibatches(units, config.algorithm.minibatch_count(len(units)), seed), layout
+class _Entry(NamedTuple):
+    """A turn on its way into a forest."""
+
+    ids: TokenIds  # its prompt and its reply. The model's input leaves out the last
+    reply_length: int
+    place: int  # of its first action token, in the shard's per-token arrays
+    shared: int = 0  # the tokens of its input that the entry before already holds
+
+    @property
+    def input_length(self) -> int:
+        return len(self.ids) - 1
+
+
+def pack(shard: Shard, members: TurnNumbers, layout: Layout, *, only: TurnNumbers | None = None) -> Minibatch:
+    """Pack this replica's part of a minibatch. With `only`, the other turns go through no pass, and still count."""
+    entries = _depth_first(shard, members if only is None else only, layout)
+    batches = [_forest(run) for run in _within_budget(entries, layout.pack_tokens)]
+    return Minibatch(
+        batches=tuple(batches or [MicroBatch.empty()]),
+        distinct_tokens=_new_tokens(entries),
+        num_tokens=int(shard.step_reply_lengths[members].sum()),
+        num_turns=len(members),
     )
 
 
-def set_aside(
-    idle: Collection[int], turns: Sequence[Turn], minibatches: list[Minibatch], layout: Layout
-) -> tuple[list[Minibatch], list[Minibatch]]:
-    """Return the minibatches without their idle turns, and those turns' own packs, which need only a forward pass.
+def distinct_tokens(shard: Shard, members: TurnNumbers, layout: Layout) -> int:
+    """What `pack` would count on this replica, without building anything."""
+    return _new_tokens(_depth_first(shard, members, layout))
 
-    The two then each hold what prefixes they share, so nothing is set aside unless that pays.
+
+def _new_tokens(entries: Sequence[_Entry]) -> int:
+    return sum(entry.input_length - entry.shared for entry in entries)
+
+
+def _depth_first(shard: Shard, members: TurnNumbers, layout: Layout) -> list[_Entry]:
+    """Sort the turns by their inputs, which is the depth-first order of their tree.
+
+    Only whole chats are compared, so that the time is linear in a chat's length however many turns it has.
     """
-    if not idle:
-        return minibatches, []
-    active = pack(turns, [one.members for one in minibatches], layout, only=set(range(len(turns))) - set(idle))
-    aside = pack(turns, [sorted(idle)], layout)
-    saved = sum(one.distinct_tokens for one in minibatches) - sum(one.distinct_tokens for one in active)
-    return (active, aside) if TRAINING_COST * saved > aside[0].distinct_tokens else (minibatches, [])
+    chats = sorted(_chats(shard, members), key=lambda chat: _sort_key(chat[-1]))
+    longest_inputs = [chat[-1].ids[:-1] for chat in chats]
+    overlaps = [0, *(common_prefix_length(*neighbours) for neighbours in pairwise(longest_inputs))]
+
+    entries: list[_Entry] = []
+    for number, turns in enumerate(_by_first_chat(chats, overlaps)):
+        shared = overlaps[number]
+        if entries and not layout.branches and shared < entries[-1].input_length:
+            shared = 0
+        for entry in sorted(turns, key=lambda turn: (turn.input_length, turn.place)):
+            entries.append(entry._replace(shared=shared))
+            shared = entry.input_length
+    return entries
 
 
-def choose_minibatches(unit_sizes: Sequence[int], count: int, seed: int) -> list[list[int]]:
-    """Deal units, each a run of consecutive turns, into at most `count` lists of turn numbers."""
-    units = [range(stop - size, stop) for size, stop in zip(unit_sizes, accumulate(unit_sizes), strict=True) if size]
-    random.Random(seed).shuffle(units)
-    return [[turn for unit in units[first::count] for turn in unit] for first in range(min(count, len(units)))]
+def _chats(shard: Shard, members: TurnNumbers) -> Iterator[list[_Entry]]:
+    """The runs of the shard's turns in which each continues the one before. Their ids are views of one array."""
+    chats: list[list[int]] = []
+    for index in np.flatnonzero(np.isin(shard.numbers, members)).tolist():
+        if chats and shard.turns[index].continues(shard.turns[chats[-1][-1]]):
+            chats[-1].append(index)
+        else:
+            chats.append([index])
+    for chat in chats:
+        last = shard.turns[chat[-1]]
+        ids = last.tree.path(last.reply_node)
+        yield [
+            _Entry(ids[: shard.turns[index].length], shard.turns[index].reply_length, int(shard.starts[index]))
+            for index in chat
+        ]
 
 
-def pack(
-    turns: Sequence[Turn], minibatches: Sequence[Sequence[int]], layout: Layout, *, only: Collection[int] | None = None
-) -> list[Minibatch]:
-    """With `only`, the other turns go through no pass, and stay in the counts."""
-    wanted = frozenset(range(len(turns)) if only is None else only)
-    starts = list(accumulate((len(turn.reply) for turn in turns), initial=0))
-    packed = []
-    for members in minibatches:
-        # Sorting puts turns with a common prefix side by side, which is the depth-first order of their tree.
-        inputs = sorted((turns[number].prompt + turns[number].reply[:-1], number) for number in wanted & {*members})
-        overlaps = _overlaps([tokens for tokens, _ in inputs], branches=layout.branches)
-        done = list(accumulate(len(tokens) - shared for (tokens, _), shared in zip(inputs, overlaps, strict=True)))
-        # A turn goes wherever the last turn that extends it goes, so a growing chat is never cut and passed over twice.
-        leaves = list(range(len(inputs)))
-        for index in reversed(leaves[:-1]):
-            if overlaps[index + 1] == len(inputs[index][0]):
-                leaves[index] = leaves[index + 1]
-        forests = [_Forest()]
-        for (tokens, number), shared, leaf in zip(inputs, overlaps, leaves, strict=True):
-            if (done[leaf] - 1) * layout.replicas // done[-1] != layout.replica:  # each takes an equal run of the work
-                continue
-            length = len(inputs[leaf][0])  # if that is over the budget, it needs a pack of its own length anyway
-            if forests[-1].size and forests[-1].size + length - shared > max(layout.pack_tokens, length):
-                forests.append(_Forest())
-            forests[-1].add(tokens, shared, turns[number].reply, starts[number])
-        packed.append(
-            Minibatch(
-                batches=tuple(forest.batch() for forest in forests),
-                members=tuple(members),
-                num_tokens=sum(len(turns[number].reply) for number in members),
-                num_turns=len(members),
-                distinct_tokens=done[-1] if done else 0,
-            )
-        )
-    return packed
+def _sort_key(entry: _Entry) -> bytes:
+    """Big-endian bytes sort as the ids do."""
+    return entry.ids[:-1].astype(">u4").tobytes()
 
 
-def _overlaps(inputs: list[tuple[int, ...]], *, branches: bool) -> list[int]:
-    """How many tokens of each input the one before it already holds."""
-    shared, previous = [], np.empty(0, dtype=np.int64)
-    for tokens in inputs:
-        current = np.array(tokens)
-        differences = np.flatnonzero(current[: len(previous)] != previous[: len(current)])
-        shared.append(int(differences[0]) * branches if len(differences) else len(previous))
-        previous = current
-    return shared
+def _by_first_chat(chats: Sequence[list[_Entry]], overlaps: Sequence[int]) -> list[list[_Entry]]:
+    """Put each turn with the first of the sorted chats that starts with its input."""
+    turns: list[list[_Entry]] = [[] for _ in chats]
+    # The chats that added tokens to the present one's path, and the depth at which each began to.
+    adders: list[int] = []
+    depths: list[int] = []
+    for number, chat in enumerate(chats):
+        still_on_path = bisect_left(depths, overlaps[number])
+        adders[still_on_path:] = [number]
+        depths[still_on_path:] = [overlaps[number]]
+        for entry in chat:
+            first = adders[bisect_left(depths, entry.input_length) - 1]
+            turns[first].append(entry)
+    return turns
 
 
-class _Forest:
-    def __init__(self) -> None:
-        self._columns: dict[str, list[int]] = {field.name: [] for field in fields(MicroBatch)} | {"cu_seqlens": [0]}
-        self._path: list[int] = []
+def _within_budget(entries: Sequence[_Entry], budget: int) -> list[list[_Entry]]:
+    """Cut the entries into passes. A chat is never cut, so one beyond the budget gets a pass of its own."""
+    chat_lengths = [entry.input_length for entry in entries]  # of the last entry that extends each
+    for index in reversed(range(len(entries) - 1)):
+        if entries[index + 1].shared == entries[index].input_length:
+            chat_lengths[index] = chat_lengths[index + 1]
 
-    @property
-    def size(self) -> int:
-        return len(self._columns["tokens"])
+    passes: list[list[_Entry]] = []
+    size = 0
+    for entry, chat_length in zip(entries, chat_lengths, strict=True):
+        fits = size + chat_length - entry.shared <= max(budget, chat_length)
+        if passes and fits:
+            passes[-1].append(entry)
+            size += entry.input_length - entry.shared
+        else:
+            passes.append([entry._replace(shared=0)])
+            size = entry.input_length
+    return passes
 
-    def add(self, tokens: Sequence[int], shared: int, reply: Sequence[int], place: int) -> None:
-        """Add a turn whose first `shared` tokens are those of the turn before, if this forest has that turn."""
-        columns, shared = self._columns, min(shared, len(self._path))
-        self._close(shared)
-        self._path += range(self.size, self.size + len(tokens) - shared)
-        columns["tokens"] += tokens[shared:]
-        columns["positions"] += range(shared, len(tokens))
-        columns["ends"] += [0] * (len(tokens) - shared)
-        columns["predictors"] += self._path[len(tokens) - len(reply) :]
-        columns["labels"] += reply
-        columns["places"] += range(place, place + len(reply))
-        columns["cu_seqlens"].append(len(columns["labels"]))
 
-    def batch(self) -> MicroBatch:
-        if not self.size:  # a rank with no work still runs a pass, so that it joins every collective
-            self.add([0], 0, [], 0)
-        self._close(0)
-        return MicroBatch(**{name: torch.tensor(values, dtype=torch.int64) for name, values in self._columns.items()})
+def _forest(entries: Sequence[_Entry]) -> MicroBatch:
+    tokens, positions, ends = np.empty((3, _new_tokens(entries)), np.int32)
+    path = np.empty(max(entry.input_length for entry in entries), np.int32)  # the offsets of the present branch
+    predictors, labels, places = [], [], []
+    size = depth = 0
+    for entry in entries:
+        shared, length = entry.shared, entry.input_length
+        ends[path[shared:depth]] = size  # the subtrees that this entry leaves are whole
+        added = np.arange(size, size + length - shared)
+        tokens[added] = entry.ids[shared:length]
+        positions[added] = np.arange(shared, length)
+        path[shared:length] = added
+        size += len(added)
+        depth = length
 
-    def _close(self, depth: int) -> None:
-        """End the subtrees of the current path from this depth down."""
-        for token in self._path[depth:]:
-            self._columns["ends"][token] = self.size
-        del self._path[depth:]
+        predictors.append(path[length - entry.reply_length : length].copy())
+        labels.append(entry.ids[-entry.reply_length :])
+        places.append(np.arange(entry.place, entry.place + entry.reply_length))
+    ends[path[:depth]] = size
+    return _micro_batch(
+        tokens=tokens,
+        positions=positions,
+        ends=ends,
+        predictors=np.concatenate(predictors),
+        labels=np.concatenate(labels),
+        places=np.concatenate(places),
+        cu_seqlens=np.cumsum([0, *(entry.reply_length for entry in entries)]),
+    )
+
+
+def _micro_batch(**columns: object) -> MicroBatch:
+    return MicroBatch(**{name: torch.from_numpy(np.asarray(values, np.int32)) for name, values in columns.items()})

@@ -1,31 +1,32 @@
 """Estimates how many turns rounding alone puts outside the clip band. docs/precision.md gives the method."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from arl_kernels import LossConfig
-from arl_trainer.core.records import Turn
-from arl_trainer.learner.packing import Layout, Minibatch, pack
+from arl_trainer.core.shard import Shard
+from arl_trainer.learner.dispatch import PackedStep
+from arl_trainer.learner.packing import Layout, Minibatch, TurnNumbers, distinct_tokens, pack
 
 SAMPLE_SHARE = 0.04  # of the tokens of one forward pass. A step's passes cost at least four
 SAMPLE_TURNS = 64
 
 
-def pack_sample(turns: Sequence[Turn], logprobs: Tensor, layout: Layout, step_tokens: int) -> Minibatch:
+def pack_sample(packed: PackedStep, logprobs: Tensor, layout: Layout) -> tuple[TurnNumbers, Minibatch]:
     """Pack the few turns that show the most rounding for their cost. There is at least one."""
-    costs = torch.tensor([len(turn.prompt) + len(turn.reply) for turn in turns])
-    worth = _sum_by_turn(_sensitivity(logprobs), turns) / costs
-    members = worth.argsort(descending=True, stable=True)[:SAMPLE_TURNS].tolist()
-    (sample,) = pack(turns, [members], layout)
-    while len(members) > 1 and sample.distinct_tokens > SAMPLE_SHARE * step_tokens:
+    shard = packed.shard
+    costs = torch.tensor([turn.length for turn in shard.turns])
+    worth = shard.gather_turns(shard.reduce_by_turn(_sensitivity(logprobs), "sum") / costs)
+    members = worth.argsort(descending=True, stable=True)[:SAMPLE_TURNS].numpy()
+    budget = SAMPLE_SHARE * shard.total(sum(minibatch.distinct_tokens for minibatch in packed.minibatches))
+    while len(members) > 1 and shard.total(distinct_tokens(shard, members, layout)) > budget:
         members = members[: len(members) // 2]
-        (sample,) = pack(turns, [members], layout)
-    return sample
+    return members, pack(shard, members, layout)
 
 
 @contextmanager
@@ -38,23 +39,32 @@ def rounded_anew(embedding: torch.nn.Module | None) -> Iterator[None]:
         yield
 
 
-def share_outside(turns: Sequence[Turn], logprobs: Tensor, again: Tensor, sample: Minibatch, loss: LossConfig) -> float:
+def share_outside(shard: Shard, logprobs: Tensor, again: Tensor, members: TurnNumbers, loss: LossConfig) -> float:
     """From the sample's log-probs under another rounding, the expected share of all turns outside the band."""
-    starts = list(accumulate((len(turn.reply) for turn in turns), initial=0))
-    places = [place for number in sample.members for place in range(starts[number], starts[number + 1])]
+    places = _places(shard, members)
     sensitivity = _sensitivity(logprobs)
-    squared_change = (again[places] - logprobs[places]).double().square().sum()
-    variance = sensitivity * squared_change / sensitivity[places].sum()
-    lengths = torch.tensor([len(turn.reply) for turn in turns])
-    turn_variance = _sum_by_turn(variance, turns) / lengths**2
+    squared_change = shard.total((again[places] - logprobs[places]).double().square().sum().item())
+    sampled_sensitivity = shard.total(sensitivity[places].sum().item())
+    variance = sensitivity * squared_change / sampled_sensitivity
+    turn_variance = shard.reduce_by_turn(variance, "sum") / torch.from_numpy(shard.reply_lengths) ** 2
     if loss.objective == "gspo":
         chances = _chance_outside(turn_variance, loss)
-    else:  # each token has a ratio of its own, and a turn counts if any of them is outside
+    else:  # each token has an importance ratio of its own, and a turn counts if any of them is outside
         log_chance_inside = torch.log1p(-_chance_outside(variance, loss))
-        chances = 1 - _sum_by_turn(log_chance_inside, turns).exp()
+        chances = 1 - shard.reduce_by_turn(log_chance_inside, "sum").exp()
     if loss.seq_mask_delta is not None:  # one more lower bound, on a turn's mean log-ratio
-        chances = chances.maximum(torch.special.ndtr(-loss.seq_mask_delta / turn_variance.sqrt().clamp(min=1e-30)))
-    return chances.mean().item()
+        chance_masked = torch.special.ndtr(-loss.seq_mask_delta / _spread(turn_variance))
+        chances = chances.maximum(chance_masked)
+    return shard.gather_turns(chances).mean().item()
+
+
+def _places(shard: Shard, members: TurnNumbers) -> list[int]:
+    """Where the shard's part of these turns stands in its per-token arrays."""
+    places: list[int] = []
+    for index in np.searchsorted(shard.numbers, members[np.isin(members, shard.numbers)]):
+        start = shard.starts[index]
+        places += range(start, start + shard.reply_lengths[index])
+    return places
 
 
 def _dithered(states: Tensor) -> Tensor:
@@ -74,10 +84,10 @@ def _sensitivity(logprobs: Tensor) -> Tensor:
 
 def _chance_outside(variance: Tensor, loss: LossConfig) -> Tensor:
     """Of a normal log-ratio around 0."""
-    spread = variance.sqrt().clamp(min=1e-30)
+    spread = _spread(variance)
     low, high = torch.tensor([-loss.clip_low, loss.clip_high], dtype=torch.float64).log1p()
     return torch.special.ndtr(low / spread) + torch.special.ndtr(-high / spread)
 
 
-def _sum_by_turn(values: Tensor, turns: Sequence[Turn]) -> Tensor:
-    return torch.segment_reduce(values, "sum", lengths=torch.tensor([len(turn.reply) for turn in turns]))
+def _spread(variance: Tensor) -> Tensor:
+    return variance.sqrt().clamp(min=1e-30)

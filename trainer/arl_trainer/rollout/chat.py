@@ -6,97 +6,141 @@ from functools import lru_cache
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from arl_trainer.core.errors import UsageError
+from arl_trainer.core.tokens import TokenIds
 
+CACHED_PROMPTS = 1024
+LONGEST_CACHED = 8192  # characters. A longer prompt must not outlive its step
 _REPLY = "ARLREPLYMARK"
+_NEVER_MATCHES = "(?!)"
 
 Message = dict[str, Any]
 
 
 class Chat:
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], extra_stop_ids: Iterable[int] = ()) -> None:
-        self._tokenizer, self._template_kwargs = tokenizer, dict(template_kwargs)
-        added = tokenizer.added_tokens_decoder
-        markers = [re.escape(token.content) for token in added.values() if token.special and len(token.content) > 1]
-        self._markers = re.compile("|".join(markers) or "(?!)")
-        self._reply_marks: set[str] = set()
-        self.start = lru_cache(maxsize=1024)(self._start)  # a group's episodes often see the same text
+        self._tokenizer = tokenizer
+        self._template_kwargs = dict(template_kwargs)
+        self._special_tokens = _special_token_pattern(tokenizer)
+        self._allowed_in_replies: set[str] = set()
+        self._cached_start = lru_cache(CACHED_PROMPTS)(self._start)  # a group's episodes often see the same text
 
-        asked, ready = (self._render("system", "user", generate=generate) for generate in (False, True))
-        header = ready.removeprefix(asked)
-        self.opening = header[header.index("<think>") :] if "<think>" in header else ""
-
-        after_reply = self._after_reply("user").lstrip()
-        ends = [
-            (len(token.content), number) for number, token in added.items() if after_reply.startswith(token.content)
-        ]
-        self.end_of_turn: int = max(ends)[1] if ends else tokenizer.eos_token_id
-        if self.end_of_turn is None:
-            raise UsageError(
-                "The chat template ends a reply with no special token, and the tokenizer has no eos_token."
-            )
+        self.opening = self._find_opening()
+        self.end_of_turn = self._find_end_of_turn()
         self.end_text: str = tokenizer.convert_ids_to_tokens(self.end_of_turn)
         self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *extra_stop_ids} - {None})
 
-    def extend(self, prompt: tuple[int, ...], reply: tuple[int, ...], user: str) -> tuple[int, ...]:
-        """The next prompt of a growing chat.
+    def start(self, system: str, user: str) -> TokenIds:
+        """The prompt of a chat with one message."""
+        if len(system) + len(user) > LONGEST_CACHED:
+            return self._start(system, user)
+        return self._cached_start(system, user)
+
+    def continuation(self, reply: TokenIds, user: str) -> TokenIds:
+        """What follows a reply in a growing chat, up to the next one.
 
         Only the new message goes through the template, since templates rewrite history: Qwen3's drops reasoning.
         """
-        return self.append(prompt, reply, self._after_reply(user))
+        return self.encode_after(reply, self._after_reply(user))
 
-    def append(self, prompt: tuple[int, ...], reply: tuple[int, ...], text: str) -> tuple[int, ...]:
+    def encode_after(self, reply: TokenIds, text: str) -> TokenIds:
         """`text` is what the template writes after a reply, from its end-of-turn token on."""
         if reply[-1] == self.end_of_turn and text.lstrip().startswith(self.end_text):
             text = text.lstrip().removeprefix(self.end_text)
-        return prompt + reply + self.encode(text)
+        return self.encode(text)
 
     def allow_in_replies(self, text: str) -> None:
         """Let `encode_reply` write the special tokens in this text, such as those that mark a tool call."""
-        self._reply_marks.update(self._markers.findall(text))
+        self._allowed_in_replies.update(self._special_tokens.findall(text))
 
     def without_leading_marker(self, text: str) -> str:
-        return text[marker.end() :].lstrip() if (marker := self._markers.match(text)) else text
+        marker = self._special_tokens.match(text)
+        return text[marker.end() :].lstrip() if marker else text
 
     def encode_reply(self, text: str) -> tuple[int, ...]:
-        text = self._markers.sub(lambda mark: mark[0] if mark[0] in self._reply_marks else self._defuse(mark[0]), text)
-        return (*self.encode(text), self.end_of_turn)
+        def defused_unless_allowed(marker: re.Match[str]) -> str:
+            return marker[0] if marker[0] in self._allowed_in_replies else _broken(marker)
 
-    def decode_reply(self, reply: tuple[int, ...]) -> str:
+        ids = self.encode(self._special_tokens.sub(defused_unless_allowed, text))
+        return (*ids.tolist(), self.end_of_turn)
+
+    def decode_reply(self, reply: Sequence[int]) -> str:
         """Ids that the head has and the tokenizer lacks decode to nothing."""
         spoken = reply[:-1] if reply[-1] in self.stop_ids else reply
         return self.decode(spoken)
 
-    def encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    def encode(self, text: str) -> TokenIds:
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+    def decode(self, ids: Sequence[int] | TokenIds) -> str:
+        return str(self._tokenizer.decode(np.asarray(ids).tolist(), clean_up_tokenization_spaces=False))
 
     def render(self, messages: list[Message], *, generate: bool, tools: list[dict[str, Any]] | None = None) -> str:
         settings = {"tokenize": False, "add_generation_prompt": generate, "tools": self._defuse(tools)}
+        settings |= self._template_kwargs
         try:
-            return str(self._tokenizer.apply_chat_template(self._defuse(messages), **settings | self._template_kwargs))
+            return str(self._tokenizer.apply_chat_template(self._defuse(messages), **settings))
         except (jinja2.TemplateError, TypeError) as error:
             kind = "a chat with tools" if tools else "a system, user and assistant chat"
             raise UsageError(f"The model's chat template refuses {kind}: {error}") from None
 
-    def _start(self, system: str, user: str) -> tuple[int, ...]:
-        return self.encode(self._render(system, user, generate=True))
+    def _find_opening(self) -> str:
+        """What the template itself writes of a reply, as Qwen3's does with <think>."""
+        messages = first_messages("system", "user")
+        header = self.render(messages, generate=True).removeprefix(self.render(messages, generate=False))
+        return header[header.index("<think>") :] if "<think>" in header else ""
+
+    def _find_end_of_turn(self) -> int:
+        """The longest added token with which the template ends a reply, or else the tokenizer's own."""
+        after_reply = self._after_reply("user").lstrip()
+        candidates = [
+            (len(token.content), number)
+            for number, token in self._tokenizer.added_tokens_decoder.items()
+            if after_reply.startswith(token.content)
+        ]
+        if candidates:
+            _, number = max(candidates)
+            return int(number)
+        if self._tokenizer.eos_token_id is None:
+            raise UsageError(
+                "The chat template ends a reply with no special token, and the tokenizer has no eos_token."
+            )
+        return int(self._tokenizer.eos_token_id)
+
+    def _start(self, system: str, user: str) -> TokenIds:
+        return self.encode(self.render(first_messages(system, user), generate=True))
 
     def _after_reply(self, user: str) -> str:
-        return self._render("system", "user", _REPLY, user, generate=True).partition(_REPLY)[2]
-
-    def _render(self, *contents: str, generate: bool) -> str:
-        roles = ("system", "user", "assistant", "user")
-        messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
-        return self.render(messages[not contents[0] :], generate=generate)  # an empty system prompt is left out
+        messages = first_messages("system", "user")
+        messages += [{"role": "assistant", "content": _REPLY}, {"role": "user", "content": user}]
+        _, _, after = self.render(messages, generate=True).partition(_REPLY)
+        return after
 
     def _defuse(self, value: Any) -> Any:
-        """Break each special token's spelling with a zero-width space, so that text cannot forge a message."""
+        """Break each special token's spelling, so that text cannot forge a message."""
         if isinstance(value, str):
-            return self._markers.sub(lambda marker: f"{marker[0][0]}\u200b{marker[0][1:]}", value)
+            return self._special_tokens.sub(_broken, value)
         if isinstance(value, dict):
             return {self._defuse(key): self._defuse(item) for key, item in value.items()}
-        return list(map(self._defuse, value)) if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._defuse(item) for item in value]
+        return value
+
+
+def first_messages(system: str, user: str) -> list[Message]:
+    """An empty system prompt is left out."""
+    messages = [{"role": "system", "content": system}] if system else []
+    return [*messages, {"role": "user", "content": user}]
+
+
+def _special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
+    added = tokenizer.added_tokens_decoder.values()
+    spellings = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
+    return re.compile("|".join(spellings) or _NEVER_MATCHES)
+
+
+def _broken(marker: re.Match[str]) -> str:
+    """With a zero-width space after its first character."""
+    return f"{marker[0][0]}\u200b{marker[0][1:]}"

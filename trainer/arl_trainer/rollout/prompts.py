@@ -6,8 +6,8 @@ from functools import cache
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
+from arl_trainer.core.episodes import Turn
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.records import Turn
 
 
 def user_message(
@@ -25,11 +25,18 @@ def user_message(
         except jinja2.TemplateError as error:
             known = ", ".join([*variables, "turn"])
             raise UsageError(f"rollout.template is broken: {error}. Its variables are: {known}.") from None
-    parts = [f"Task: {task}"] if task and (quoted or task != observation) else []
-    parts += ["Observation {number}:\n{observation}\nAction {number}: {action}".format(**turn) for turn in history]
-    heading = f"Observation {len(earlier) + 1}:\n" if quoted else ""
-    listed = f"\nAvailable actions: {', '.join(actions)}" if actions else ""
-    return "\n\n".join([*parts, heading + observation + listed])
+
+    paragraphs = []
+    if task and (quoted or task != observation):
+        paragraphs.append(f"Task: {task}")
+    for turn in history:
+        paragraphs.append("Observation {number}:\n{observation}\nAction {number}: {action}".format(**turn))
+    present = observation
+    if quoted:
+        present = f"Observation {len(earlier) + 1}:\n{present}"
+    if actions:
+        present += f"\nAvailable actions: {', '.join(actions)}"
+    return "\n\n".join([*paragraphs, present])
 
 
 @cache

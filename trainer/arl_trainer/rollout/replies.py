@@ -27,17 +27,20 @@ def parse_reply(opening: str, reply: str, *, tags: bool) -> Parsed:
     """A malformed reply still has its first action tag played."""
     text = opening + reply
     if tags:
-        action, closed, _ = text.partition("<action>")[2].partition("</action>")
+        _, _, after_tag = text.partition("<action>")
+        action, closed, _ = after_tag.partition("</action>")
         well_formed = all(text.count(tag) == 1 for tag in _TAGS) and _TAGGED.fullmatch(text) is not None
         action = action.strip() if closed else ""
     else:
-        action = (text.partition("</think>")[2] if text.lstrip().startswith("<think>") else text).strip()
+        if text.lstrip().startswith("<think>"):
+            _, _, text = text.partition("</think>")
+        action = text.strip()
         well_formed = True
     return Parsed(action, well_formed and bool(action))
 
 
 def write_reply(opening: str, action: str, *, tags: bool) -> str:
-    """The shortest well-formed reply that plays an action, for behaviour cloning."""
+    """The shortest well-formed reply that plays an action, for SFT."""
     if "</think>" in opening:
         thinking = ""
     elif "<think>" in opening:

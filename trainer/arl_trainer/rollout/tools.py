@@ -11,10 +11,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from arl_envs.sandbox import shorten
+from arl_trainer.core.episodes import Turn
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.records import Turn
+from arl_trainer.core.tokens import TokenIds
 from arl_trainer.env_pool.schemas import checked_call
-from arl_trainer.rollout.chat import Chat, Message
+from arl_trainer.rollout.chat import Chat, Message, first_messages
 from arl_trainer.rollout.replies import write_reply
 
 _SAMPLE = {"name": "arl_sample_tool", "arguments": {"arl_sample_key": 1}}
@@ -42,14 +43,17 @@ def _tool_chat(chat: Chat, tools: str) -> "ToolChat":
 
 
 class ToolChat:
+    """A chat whose prompts list an environment's tools."""
+
     def __init__(self, chat: Chat, tools: list[dict[str, Any]]) -> None:
-        self._chat, self._tools = chat, tools
+        self._chat = chat
+        self._tools = tools
         self._opener, self._key, self._closer = self._learn_format()
         chat.allow_in_replies(self._opener + self._closer)
 
-    def start(self, system: str, first: str, exchanges: Sequence[tuple[Turn, str]]) -> tuple[int, ...]:
+    def start(self, system: str, first: str, exchanges: Sequence[tuple[Turn, str]]) -> TokenIds:
         """A prompt that quotes some turns, each with what it was answered."""
-        messages = _asked(system, first)
+        messages = first_messages(system, first)
         for turn, answer in exchanges:
             if is_call(turn):
                 messages += _called(json.loads(turn.action), answer)
@@ -57,12 +61,12 @@ class ToolChat:
                 messages += [{"role": "assistant", "content": turn.action}, {"role": "user", "content": answer}]
         return self._chat.encode(self._chat.render(messages, generate=True, tools=self._tools))
 
-    def extend(self, turn: Turn, answer: str) -> tuple[int, ...]:
-        """The next prompt of a growing chat."""
+    def continuation(self, turn: Turn, answer: str) -> TokenIds:
+        """What follows a turn's reply in a growing chat, up to the next one."""
         if not is_call(turn):
-            return self._chat.extend(turn.prompt, turn.reply, answer)
-        after = self._around_sample(answer)[2]
-        return self._chat.append(turn.prompt, turn.reply, after.removeprefix(self._closer))
+            return self._chat.continuation(turn.tokens.reply, answer)
+        _, _, after = self._around_sample(answer)
+        return self._chat.encode_after(turn.tokens.reply, after.removeprefix(self._closer))
 
     def write(self, action: str) -> str:
         """The reply that plays an action. An expert's call must be one that the model would be allowed."""
@@ -96,7 +100,8 @@ class ToolChat:
 
     def _call_in(self, text: str) -> dict[str, Any]:
         form = f"Write a call as: {self._spelled('NAME', {})}"
-        if (opened := re.search(_loosely(self._opener), text)) is None:
+        opened = re.search(_loosely(self._opener), text)
+        if opened is None:
             raise ValueError(f"the tool call is not marked as one. {form}")
         try:
             call, end = json.JSONDecoder().raw_decode(text[opened.end() :])
@@ -115,31 +120,31 @@ class ToolChat:
 
     def _learn_format(self) -> tuple[str, str, str]:
         """The text before a call's JSON, the key of its arguments, and the text after."""
-        asked = self._chat.render(_asked("system", "user"), generate=True, tools=self._tools)
-        if asked == self._chat.render(_asked("system", "user"), generate=True):
+        asked = self._chat.render(first_messages("system", "user"), generate=True, tools=self._tools)
+        if asked == self._chat.render(first_messages("system", "user"), generate=True):
             raise UsageError(f"The environment has tools, but the model's chat template takes none. {_FIX}")
         before, call, after = self._around_sample(_RESULT)
         keys = [key for key, value in call.items() if value == _SAMPLE["arguments"]]
-        header, end = asked.removesuffix(self._chat.opening), self._chat.end_text
-        if not (keys and before.startswith(header) and end in after.partition(_RESULT)[0] and _RESULT in after):
+        header = asked.removesuffix(self._chat.opening)
+        before_result, result, _ = after.partition(_RESULT)
+        closer, end_of_turn, _ = before_result.partition(self._chat.end_text)
+        if not (keys and before.startswith(header) and end_of_turn and result):
             raise UsageError(f"The environment has tools, but the model's tool calls cannot be read. {_FIX}")
-        return before.removeprefix(header).rpartition("</think>")[2].lstrip(), keys[0], after.partition(end)[0]
+        _, _, opener = before.removeprefix(header).rpartition("</think>")
+        return opener.lstrip(), keys[0], closer
 
     def _around_sample(self, result: str) -> tuple[str, dict[str, Any], str]:
         """A chat with the sample call and this result, cut at the call's JSON, which is empty if there is none."""
-        messages = _asked("system", "user") + _called(_SAMPLE, result)
+        messages = first_messages("system", "user") + _called(_SAMPLE, result)
         text = self._chat.render(messages, generate=True, tools=self._tools)
-        if found := re.search(rf'\{{\s*"name":\s*"{_SAMPLE["name"]}"', text):
-            try:
-                call, end = json.JSONDecoder().raw_decode(text, found.start())
-            except ValueError:
-                return text, {}, ""
-            return text[: found.start()], call, text[end:]
-        return text, {}, ""
-
-
-def _asked(system: str, user: str) -> list[Message]:
-    return [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": user}]
+        found = re.search(rf'\{{\s*"name":\s*"{_SAMPLE["name"]}"', text)
+        if found is None:
+            return text, {}, ""
+        try:
+            call, end = json.JSONDecoder().raw_decode(text, found.start())
+        except ValueError:
+            return text, {}, ""
+        return text[: found.start()], call, text[end:]
 
 
 def _called(call: dict[str, Any], result: str) -> list[Message]:

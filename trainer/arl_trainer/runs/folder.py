@@ -20,7 +20,7 @@ from arl_trainer.config.stored import CONFIG_FILE, SECRETS_FILE, secrets_as_json
 from arl_trainer.core import files
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.formats import FREE_KEYS, Finding
-from arl_trainer.core.redaction import mapped, redacted, scrubbed
+from arl_trainer.core.redaction import redacted
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.lock import check_unlocked, locked
 
@@ -122,9 +122,8 @@ class RunFolder:
     def write_metrics(self, history: Iterable[Mapping[str, float]]) -> None:
         files.write(self._metrics, "".join(map(_metrics_line, history)))
 
-    def write_episodes(self, kind: str, step: int, episodes: Iterable[dict[str, Any]]) -> None:
-        """Write a step's trajectories. `kind` is train or eval."""
-        files.write(self._episodes / f"{kind}_{step:06}.jsonl", "".join(map(_episode_line, episodes)))
+    def episodes_file(self, kind: str, step: int) -> Path:
+        return self._episodes / f"{kind}_{step:06}.jsonl"
 
     def repair_logs(self) -> list[str]:
         """Take out the lines that cannot be read, and say so. The files as they were are set aside."""
@@ -213,11 +212,6 @@ def _parse_metrics(line: bytes) -> dict[str, Any]:
     if not all(value is None or isinstance(value, int | float) for value in metrics.values()):
         raise ValueError("not a number")
     return metrics
-
-
-def _episode_line(episode: dict[str, Any]) -> str:
-    without_secrets = mapped(episode, lambda _, value: scrubbed(value) if isinstance(value, str) else value)
-    return json.dumps(without_secrets, ensure_ascii=False) + "\n"
 
 
 def _metrics_line(metrics: Mapping[str, float | None]) -> str:

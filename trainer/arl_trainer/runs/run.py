@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
@@ -23,12 +23,10 @@ from arl_trainer.runs import best, guard
 from arl_trainer.runs.best import Validation
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import FIXED_KEYS, MODEL_STAMP, RunFolder, differences
-from arl_trainer.runs.journal import Journal, Sink
+from arl_trainer.runs.logger import Sink, StepLogger
 from arl_trainer.runs.progress import Log, Silence, progress_view
 from arl_trainer.runs.resuming import changes_since, last_line, load_newest
 from arl_trainer.runs.sinks import open_sinks
-
-SLOW_ATTENTION = ("megatron", "torch")  # it launches a kernel for each sequence
 
 
 class Trained(Protocol):
@@ -44,16 +42,23 @@ class Trained(Protocol):
 
     def save(self, folder: Path) -> None: ...
 
-    def go_on(self, step: int) -> None: ...
+    def after_save(self, step: int) -> None: ...
 
     def load(self, folder: Path) -> None: ...
 
     def export(self, folder: Path) -> None: ...
 
-    def publish(self, version: int) -> None: ...
+    def sync_weights(self, version: int) -> None: ...
 
 
-class Run(Journal):
+class _Fall(NamedTuple):
+    """The latest result on the validation tasks, which is far below the best one."""
+
+    latest: Validation
+    best: Validation
+
+
+class Run(StepLogger):
     def __init__(self, config: Config, folder: RunFolder, ranks: Ranks, log: Log, sink: Sink | None) -> None:
         super().__init__(config, folder, ranks, log, sink)
         self._inputs: dict[str, str] = {}  # on the first rank alone
@@ -72,26 +77,16 @@ class Run(Journal):
                 log = stack.enter_context(progress_view())
                 settings = redacted(config.model_dump())
                 sink = stack.enter_context(open_sinks(config.run.sinks, folder.path, settings, log.say))
-            kernels = choose(config.learner.kernels, ranks.device)
-            log.say(
-                f"Training {config.model.name} on {', '.join(config.env.members())} with {config.algorithm.preset}, "
-                f"in {config.model.dtype} on {ranks.size} × {ranks.device.type}, with {kernels}.\n"
-                f"Run folder: {folder.path}"
-            )
-            if config.eval.split == "train":
-                log.say("eval.split is train, so the test figures are on tasks that the run trains on.")
-            if ranks.device.type == "cuda" and config.rollout.engine == "builtin":
-                log.say("The builtin engine is slow on a GPU. With vLLM installed, rollout.engine auto takes that.")
-            if ranks.device.type == "cuda" and (config.learner.backend, config.learner.attention) == SLOW_ATTENTION:
-                log.say("Megatron's torch attention is slow on a GPU. Pass --learner.attention flash, or cudnn.")
+            _announce(config, folder, ranks, log)
             yield cls(config, folder, ranks, log, sink)
 
     def is_due(self, step: int, every: int) -> bool:
-        return step == self.config.run.steps or (step > 0 and every > 0 and step % every == 0)
+        is_periodic = every > 0 and step > 0 and step % every == 0
+        return is_periodic or step == self.config.run.steps
 
-    def rate(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         """What multiplies the learning rates."""
-        return self.config.learner.schedule(step) * self.config.guard.lr_factor ** guard.rollbacks(self._findings)
+        return self.config.learner.schedule(step) * self._rollback_factor()
 
     def restore(self, trained: Trained) -> int | None:
         """Load the last whole checkpoint and return the step to go on from, or None for a run that has none."""
@@ -103,29 +98,25 @@ class Run(Journal):
                 self._log.say(f"warning: {note}")
         self._findings = self._ranks.agreed(self._folder.findings)
         step = self._load(self._ranks.agreed(self._folder.checkpoints.steps), trained)
-        stopped = bool(self._findings) and (self._findings[-1].action, self._findings[-1].step) == ("stop", step)
+        last_finding = self._findings[-1] if self._findings else None
+        stopped_here = last_finding is not None and last_finding.action == "stop" and last_finding.step == step
         if step is not None:
-            finished = step == self.config.run.steps
-            more = f"Raise --run.{'budget' if self.config.run.budget else 'steps'} to go on."
-            self._log.say(f"Already at step {step}. {more}" if finished else f"Resuming after step {step}.")
-            for change in changes_since(self._folder.checkpoints, step, self.config, self._inputs):
-                self._log.say(f"warning: {change}")
+            self._announce_resume(step)
         self._return_to(step, trained)
-        if step is None or not stopped:
+        if step is None or not stopped_here:
             return step
         self._findings.pop()  # it is judged again, since guard.action may be another now
         return self.safeguard(step, trained)
 
-    def restore_cloning(self, trained: Trained) -> int:
-        """How many cloning steps a stopped run had taken. Settings may change before RL, and then it starts again."""
+    def restore_sft(self, trained: Trained) -> int:
+        """How many SFT steps a stopped run had taken. Settings may change before RL, and then it starts again."""
         cloning = self._folder.cloning
 
         def usable() -> list[int]:
             step = cloning.newest()
             if step is not None and differences(cloning.config(step), self.config, FIXED_KEYS):
-                self._log.say(
-                    f"Cloning starts again, as settings have changed. See {self._folder.set_aside(cloning.folder)}"
-                )
+                aside = self._folder.set_aside(cloning.folder)
+                self._log.say(f"Cloning starts again, as settings have changed. See {aside}")
             return cloning.steps()
 
         step, _ = load_newest(cloning, self._ranks.agreed(usable), trained.load, self._ranks)
@@ -133,8 +124,8 @@ class Run(Journal):
             self._log.say(f"Resuming after cloning step {step}.")
         return step or 0
 
-    def stop_cloning(self, step: int, trained: Trained, halt: Halt | None = None) -> None:
-        """If there is a halt or a signal, save the cloning so far and raise."""
+    def stop_sft(self, step: int, trained: Trained, halt: Halt | None = None) -> None:
+        """If there is a halt or a signal, save the SFT so far and raise."""
         stop = self._signal_stop(f"cloning step {step}")
         if stop is None and halt is None:
             return
@@ -163,57 +154,60 @@ class Run(Journal):
         except Halt as halt:
             if step == 0 and not self.config.sft.steps:  # nothing is lost, and the settings can still be corrected
                 raise
-            if self._ranks.agreed(lambda: not self._history or self._history[-1]["step"] < step):
-                self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
+            if not self._ranks.agreed(lambda: self._is_logged(step)):
+                self._write_metrics(step, trained)
             self._save(step, trained, self._folder.checkpoints)
             if stop := self._signal_stop(f"step {step}"):
                 raise stop from None
             raise UsageError(f"{halt}\nSaved step {step}. The same command resumes.") from None
 
     def log_step(self, step: int, trained: Trained) -> None:
-        self._write_step(step, self.rate(step) * self.config.learner.lr, trained.flops_per_token)
+        self._write_metrics(step, trained)
         if result := self._ranks.agreed(self._new_best):
             self.export(self._folder.best.name, trained, {best.STAMP: result.model_dump_json(by_alias=True)})
 
     def safeguard(self, step: int, trained: Trained) -> int:
         """Judge the run, save it if that is due, and return the step to go on from. One rank's signal stops all."""
-        config, checkpoints = self.config, self._folder.checkpoints.steps
-        finding = self._ranks.agreed(
-            lambda: guard.judge(self._history, self._findings, checkpoints(), config.guard, config.episodes_per_task)
-        )
+        config = self.config
+        finding = self._ranks.agreed(self._judge)
         if finding is not None:
             self._log.say(str(finding))
             if finding.to_step is not None:
                 return self._roll_back(finding, trained)
             self._set_findings([*self._findings, finding])
         signalled = self._signal_stop(f"step {step}")
-        stop = self._guard_stop(step, finding) or (signalled if step < config.run.steps else None)
-        due = self.is_due(step, config.checkpoint.every) or (step == 0 and config.guard.action == "rollback")
+        stop = self._guard_stop(step, finding)
+        if stop is None and step < config.run.steps:
+            stop = signalled
+        is_rollback_base = step == 0 and config.guard.action == "rollback"
+        due = is_rollback_base or self.is_due(step, config.checkpoint.every)
         if due or stop:
             self._save(step, trained, self._folder.checkpoints)
         self._prune()
         if stop:
             raise stop
         if due:
-            trained.go_on(step)
+            trained.after_save(step)
         return step
 
     def export(self, name: str, trained: Trained, notes: dict[str, str] | None = None) -> None:
         with self._staged(self._folder.path / name) as folder:
             trained.export(folder)
-            for file, text in (notes or {}).items() if self._ranks.is_first else ():
-                (folder / file).write_text(text)
+            if self._ranks.is_first and notes:
+                for file, text in notes.items():
+                    (folder / file).write_text(text)
         if self._ranks.is_first:
             files.commit(self._folder.path / name)
 
     def finish(self, trained: Trained) -> None:
-        folder, flagged = self._folder, any(one.is_collapse and one.to_step is None for one in self._findings)
+        folder = self._folder
+        flagged = any(finding.is_collapse and finding.to_step is None for finding in self._findings)
         fall = self._ranks.agreed(self._fall)
-        if fall and (flagged or fall[0].has_halved(fall[1])):
-            last, top = fall
+        if fall and (flagged or fall.latest.has_halved(fall.best)):
             raise Stopped(
-                f"The run collapsed. On the validation tasks, its last policy has {last}, and that of step {top.step} "
-                f"had {top}. So {folder.model} is not written. The best policy is in {folder.best}.",
+                f"The run collapsed. On the validation tasks, its last policy has {fall.latest}, and that of step "
+                f"{fall.best.step} had {fall.best}. So {folder.model} is not written. "
+                f"The best policy is in {folder.best}.",
                 COLLAPSED,
             )
         stamp = {"format_version": FORMAT_VERSION, "step": self.config.run.steps}
@@ -222,11 +216,35 @@ class Run(Journal):
             folder.checkpoints.prune(self.config.checkpoint.keep, None)
         self._log.phase("done")
         self._log.say(f"The trained model is in {folder.model}")
-        if (picked := Validation.read(folder.best)) and picked.step != self.config.run.steps:
+        picked = Validation.read(folder.best)
+        if picked and picked.step != self.config.run.steps:
             self._log.say(f"The best one on the validation tasks, from step {picked.step}, is in {folder.best}")
 
+    def _announce_resume(self, step: int) -> None:
+        if step == self.config.run.steps:
+            limit = "budget" if self.config.run.budget else "steps"
+            self._log.say(f"Already at step {step}. Raise --run.{limit} to go on.")
+        else:
+            self._log.say(f"Resuming after step {step}.")
+        for change in changes_since(self._folder.checkpoints, step, self.config, self._inputs):
+            self._log.say(f"warning: {change}")
+
+    def _rollback_factor(self) -> float:
+        return self.config.guard.lr_factor ** guard.rollbacks(self._findings)
+
+    def _is_logged(self, step: int) -> bool:
+        return bool(self._history) and self._history[-1]["step"] >= step
+
+    def _write_metrics(self, step: int, trained: Trained) -> None:
+        self._write_step(step, self.lr_factor(step) * self.config.learner.lr, trained.flops_per_token)
+
+    def _judge(self) -> Finding | None:
+        saved = self._folder.checkpoints.steps()
+        return guard.judge(self._history, self._findings, saved, self.config.guard, self.config.episodes_per_task)
+
     def _new_best(self) -> Validation | None:
-        result, old = Validation.of(self._history[-1], self.config), Validation.read(self._folder.best)
+        result = Validation.of(self._history[-1], self.config)
+        old = Validation.read(self._folder.best)
         if result is None:
             return None
         if old is not None and old.settings == result.settings:
@@ -236,16 +254,22 @@ class Run(Journal):
             self._log.say(f"The earlier best policy has no result on these validation tasks. It is now in {aside}.")
         return result
 
-    def _fall(self) -> tuple[Validation, Validation] | None:
-        """The latest result on the validation tasks and the best one, if the first is far below the second."""
-        latest = next(filter(None, (Validation.of(line, self.config) for line in reversed(self._history))), None)
+    def _fall(self) -> _Fall | None:
+        results = (Validation.of(line, self.config) for line in reversed(self._history))
+        latest = next(filter(None, results), None)
         top = Validation.read(self._folder.best)
-        return (latest, top) if latest and top and latest.is_far_below(top) else None
+        if latest and top and latest.is_far_below(top):
+            return _Fall(latest, top)
+        return None
 
     def _prune(self) -> None:
         """The last healthy checkpoint stays beside the newest."""
-        checkpoints, keep = self._folder.checkpoints, self.config.checkpoint.keep
-        if not self._ranks.is_first or len(steps := checkpoints.steps()) <= keep:
+        if not self._ranks.is_first:
+            return
+        checkpoints = self._folder.checkpoints
+        keep = self.config.checkpoint.keep
+        steps = checkpoints.steps()
+        if len(steps) <= keep:
             return
         if self._fall():  # the guard's levels sink in a long collapse, and the validation tasks' do not
             sound = [line["step"] for line in self._history if self._is_near_the_best(line)]
@@ -253,7 +277,8 @@ class Run(Journal):
         checkpoints.prune(keep, guard.healthy_checkpoint(self._history, steps, self.config.episodes_per_task))
 
     def _is_near_the_best(self, metrics: dict[str, float]) -> bool:
-        result, top = Validation.of(metrics, self.config), Validation.read(self._folder.best)
+        result = Validation.of(metrics, self.config)
+        top = Validation.read(self._folder.best)
         return result is not None and top is not None and not result.is_far_below(top)
 
     def _signal_stop(self, saved: str) -> Stopped | None:
@@ -280,14 +305,16 @@ class Run(Journal):
         if self._ranks.is_first:
             self._folder.checkpoints.drop(after=step)
         self._set_findings([*self._findings, replace(finding, to_step=step)])
-        share = self.config.guard.lr_factor ** guard.rollbacks(self._findings)
+        share = self._rollback_factor()
         self._log.say(f"Rolling back to step {step}, with the learning rate at {share:g} of its setting.")
         self._return_to(step, trained)
         return step
 
     def _load(self, steps: list[int], trained: Trained) -> int | None:
         step, faults = load_newest(self._folder.checkpoints, steps, trained.load, self._ranks)
-        for damaged, fault in faults.items() if self._ranks.is_first else ():
+        if not self._ranks.is_first:
+            return step
+        for damaged, fault in faults.items():
             path = self._folder.checkpoints.path(damaged)
             aside = self._folder.set_aside(path)
             self._log.say(f"warning: {path} is damaged: {fault}. Step {step} takes its place, and it is now {aside}.")
@@ -296,14 +323,15 @@ class Run(Journal):
     def _return_to(self, step: int | None, trained: Trained) -> None:
         """The learner already has the weights of that step."""
         if step is not None:
-            trained.publish(step)
+            trained.sync_weights(step)
         last = -1 if step is None else step
         self._set_findings([one for one in self._findings if one.step <= last or one.action == "rollback"])
         if self._ranks.is_first:
             if aside := self._folder.rewind(step):
                 self._log.say(f"Later steps will run again. Their records are now in {aside}.")
             self._history = self._folder.metrics()
-            if (missing := last + 1 - len(self._history)) > 0:
+            missing = last + 1 - len(self._history)
+            if missing > 0:
                 self._log.say(f"warning: metrics.jsonl lacks {missing} of the steps up to {step}.")
 
     def _set_findings(self, findings: list[Finding]) -> None:
@@ -337,3 +365,20 @@ class Run(Journal):
                 "The same command then resumes from the last whole checkpoint."
             ) from None
         self._ranks.barrier()
+
+
+def _announce(config: Config, folder: RunFolder, ranks: Ranks, log: Log) -> None:
+    kernels = choose(config.learner.kernels, ranks.device)
+    log.say(
+        f"Training {config.model.name} on {', '.join(config.env.members())} with {config.algorithm.preset}, "
+        f"in {config.model.dtype} on {ranks.size} × {ranks.device.type}, with {kernels}.\n"
+        f"Run folder: {folder.path}"
+    )
+    if config.eval.split == "train":
+        log.say("eval.split is train, so the test figures are on tasks that the run trains on.")
+    if ranks.device.type != "cuda":
+        return
+    if config.rollout.engine == "builtin":
+        log.say("The builtin engine is slow on a GPU. With vLLM installed, rollout.engine auto takes that.")
+    if config.learner.backend == "megatron" and config.learner.attention == "torch":  # a kernel for each sequence
+        log.say("Megatron's torch attention is slow on a GPU. Pass --learner.attention flash, or cudnn.")

@@ -46,7 +46,7 @@ class MegatronNetwork(Network):
         self._pack_multiple = config.learner.tp
         if config.learner.fp8 != "none":
             self._pack_multiple *= support.FP8_PACK_MULTIPLE
-        self.reports = self._tp.rank() == 0
+        self.reports = self._tp.rank() == 0 and parallel_state.is_pipeline_last_stage()
         self.layout = Layout(
             pack_tokens=config.learner.pack_tokens,
             branches=False,

@@ -1,0 +1,49 @@
+"""Draws a run's tasks, and keeps the test tasks out of training and validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from arl_trainer.collect.tasks import TaskSampler
+from arl_trainer.core.errors import Halt
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.rollout.agent_loop import EpisodeSpec
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.starts import HeldOut, Start
+
+MOST_DRAWS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFeed:
+    """Every rank calls each method together, and gets the same tasks."""
+
+    sampler: TaskSampler
+    held_out: HeldOut
+    runner: Runner
+    ranks: Ranks
+
+    def training(self, count: int, step: int, *when: int | str) -> list[EpisodeSpec]:
+        """A draw, in which further draws replace any test task."""
+        tasks: list[EpisodeSpec] = []
+        for attempt in range(MOST_DRAWS):
+            draw = (*when, attempt) if attempt else when
+            tasks += self._without_tests(self.sampler.training_tasks(self.runner.scheduler.pool, count, step, *draw))
+            if len(tasks) >= count:
+                return tasks[:count]
+        raise Halt(f"Nearly every task that step {step} draws is a test task. Give training tasks of its own.")
+
+    def validation(self) -> list[EpisodeSpec]:
+        return self.sampler.validation_tasks(self.runner.scheduler.pool, self._without_tests)
+
+    def test(self) -> list[EpisodeSpec]:
+        return self.sampler.test_tasks(self.runner.scheduler.pool)
+
+    def _without_tests(self, tasks: list[EpisodeSpec]) -> list[EpisodeSpec]:
+        if not self.held_out.digests:
+            return tasks
+
+        def starts_of(mine: Sequence[EpisodeSpec]) -> list[Start | None]:
+            return [loop.start for loop in self.runner.first_prompts(mine)]
+
+        starts = self.ranks.map(starts_of, tasks, every=self.runner.scheduler.ranks_per_engine)
+        return [task for task, start in zip(tasks, starts, strict=True) if start not in self.held_out]

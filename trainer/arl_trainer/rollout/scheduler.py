@@ -1,0 +1,265 @@
+"""The one owner of a rank's engine and environments. Its clients start episodes, generate, pause and abort."""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from arl_trainer.config.sections import RolloutConfig
+from arl_trainer.core.errors import UsageError
+from arl_trainer.core.seeds import derive_seed
+from arl_trainer.core.tokens import TokenIds
+from arl_trainer.engines.base import Completion, Engine, Request
+from arl_trainer.env_pool.calls import Failure, Observation, Reset, Step
+from arl_trainer.env_pool.pool import EnvPool
+from arl_trainer.models.adapter import Adapter
+from arl_trainer.rollout.agent_loop import AgentLoop, EpisodeSpec
+from arl_trainer.rollout.chat import Chat
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The engine gives the replies."""
+
+    temperature: float
+    max_tokens: int
+
+
+class Script(Protocol):
+    """Someone else gives the replies, at once: an expert or a person."""
+
+    @property
+    def asks_expert(self) -> bool: ...
+
+    def reply(self, loop: AgentLoop) -> Sequence[int]: ...
+
+
+Policy = Sampling | Script | None  # with None, an episode stops at its first prompt
+
+
+class Watcher(Protocol):
+    def prompted(self, loop: AgentLoop) -> None: ...
+
+    def replied(self, reply: Completion) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Episode:
+    loop: AgentLoop
+    policy: Policy
+    watcher: Watcher | None
+    future: Future[AgentLoop]
+
+    @property
+    def asks_expert(self) -> bool:
+        return self.policy is not None and not isinstance(self.policy, Sampling) and self.policy.asks_expert
+
+
+class Scheduler:
+    """An episode's next turn is queued as soon as its environment answers, whatever the others do.
+
+    Work moves only in `advance`, which one thread calls at a time. Any thread may call `generate`.
+    """
+
+    def __init__(self, config: RolloutConfig, chat: Chat, pool: EnvPool) -> None:
+        self.config = config
+        self.chat = chat
+        self.pool = pool
+        self.cancelled = threading.Event()  # another thread sets it, to end a wait
+        self._engine: Engine | None = None
+        self._paused = False
+        self._keys = count()  # an episode's requests have its key, and it has one at a time
+        self._episodes: dict[int, _Episode] = {}
+        self._generations: dict[int, Future[Completion]] = {}
+        self._refusals: list[tuple[int, Observation | Failure]] = []  # our own answers to malformed tool calls
+        self._queued: deque[Request] = deque()
+        self._submitted: dict[int, Request] = {}
+
+    def attach(self, engine: Engine) -> None:
+        """Until this, only episodes that need no engine can run. So environments are checked before a model loads."""
+        self._engine = engine
+
+    def start_episodes(
+        self, specs: Sequence[EpisodeSpec], policy: Policy, watcher: Watcher | None = None
+    ) -> list[Future[AgentLoop]]:
+        """Neighbours in the list share an environment worker. A future is done when its episode has ended."""
+        started = {}
+        resets = []
+        for spec in specs:
+            key = next(self._keys)
+            loop = AgentLoop(self.chat, self.config, spec, self.pool.traits(spec.env))
+            started[key] = episode = _Episode(loop, policy, watcher, Future())
+            reset = Reset(key=key, task=spec.task, rollout_seed=spec.seed % 2**31, ask_expert=episode.asks_expert)
+            resets.append((spec.env, reset))
+        self._episodes |= started
+        self.pool.begin(resets)
+        return [episode.future for episode in started.values()]
+
+    def generate(
+        self, prompt: TokenIds, sampling: Sampling, seed: int, *, affinity: int | None = None
+    ) -> Future[Completion]:
+        """One reply, outside any episode. Requests with the same `affinity` go to the same server."""
+        key = next(self._keys)
+        future = self._generations[key] = Future()
+        self._queue(key, prompt, sampling, seed, affinity)
+        return future
+
+    def pause(self) -> None:
+        """Take every request back from the engine. After `resume` each starts again, with its own seed."""
+        self._paused = True
+        if self._submitted:
+            self._attached.abort(list(self._submitted))
+            self._queued.extendleft(reversed(self._submitted.values()))
+            self._submitted.clear()
+
+    def resume(self) -> None:
+        self._paused = False
+
+    def abort(self, futures: Collection[Future[Any]]) -> None:
+        """Cancel episodes and generations, and free what they hold. Those that have finished keep their results."""
+        unwanted = set(futures)
+        episodes = [key for key, episode in self._episodes.items() if episode.future in unwanted]
+        generations = [key for key, future in self._generations.copy().items() if future in unwanted]
+        for key in episodes:
+            self._episodes.pop(key).future.cancel()
+        for key in generations:
+            self._generations.pop(key).cancel()
+        self.pool.cancel(episodes)
+        self._refusals = [(key, answer) for key, answer in self._refusals if key in self._episodes]
+        in_engine = [key for key in episodes + generations if self._submitted.pop(key, None)]
+        if in_engine:
+            self._attached.abort(in_engine)
+
+    def advance(self) -> None:
+        """Pass on what the environments have answered, and then what the engine has generated."""
+        answers = self._refusals
+        self._refusals = []
+        has_other_work = bool(answers or self._submitted or (self._queued and not self._paused))
+        answers += self.pool.answers(block=not has_other_work)
+        replies: dict[int, Completion] = {}
+        for key, answer in answers:
+            if reply := self._observe(key, answer):
+                replies[key] = reply
+        replies |= self._poll_engine()
+        for key, reply in replies.items():
+            if key in self._generations:
+                self._generations.pop(key).set_result(reply)
+            else:
+                self._act(key, reply)
+
+    def wait(self, futures: Sequence[Future[Result]]) -> list[Result]:
+        """Advance until all of these are done, as a synchronous step does. On an error they are aborted."""
+        try:
+            for future in futures:
+                while not future.done():
+                    if self.cancelled.is_set():
+                        raise UsageError("The run ended while it rolled out ahead.")
+                    if self._paused and self._queued:
+                        raise RuntimeError("The scheduler is paused, so its requests would never finish.")
+                    self.advance()
+        except UsageError:
+            self.abort(futures)
+            raise
+        return [future.result() for future in futures]
+
+    @property
+    def ranks_per_engine(self) -> int:
+        return self._attached.ranks_per_engine
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """Every rank enters this around its use of the engine. One that follows a leader serves it at the exit."""
+        try:
+            yield
+        except UsageError:
+            self._attached.finish()  # or the engine's other ranks would wait for more requests
+            raise
+        self._attached.finish()
+
+    def sleep(self) -> None:
+        """Give the device to the learner until the next weight sync. Servers have their own, and go on."""
+        if self._attached.is_colocated:
+            self.pause()
+            self._attached.sleep()
+
+    def sync_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        self.pause()
+        self._attached.load_weights(weights, version=version)
+        self.resume()
+
+    def sync_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
+        self.pause()
+        self._attached.load_adapter(base, adapter, version=version)
+        self.resume()
+
+    def drop_cache(self) -> None:
+        self.pause()
+        self._attached.drop_cache()
+        self.resume()
+
+    @property
+    def _attached(self) -> Engine:
+        assert self._engine is not None
+        return self._engine
+
+    def _observe(self, key: int, answer: Observation | Failure) -> Completion | None:
+        """End the episode, or ask for its next reply. Return that reply if it needs no engine."""
+        episode = self._episodes[key]
+        loop, policy = episode.loop, episode.policy
+        loop.observe(answer)
+        if loop.ending is not None or policy is None:
+            self.pool.end(key)
+            self._episodes.pop(key).future.set_result(loop)
+            return None
+        if episode.watcher:
+            episode.watcher.prompted(loop)
+        if replayed := loop.replayed_reply():
+            return replayed
+        if not isinstance(policy, Sampling):
+            return Completion.written(policy.reply(loop))
+        self._queue(key, loop.prompt, policy, derive_seed(loop.spec.seed, len(loop.turns)))
+        return None
+
+    def _act(self, key: int, reply: Completion) -> None:
+        episode = self._episodes[key]
+        if episode.watcher:
+            episode.watcher.replied(reply)
+        action = episode.loop.act(reply)
+        if episode.loop.refusal:
+            self._refusals.append((key, episode.loop.refusal))
+        else:
+            self.pool.step(Step(key=key, action=action, ask_expert=episode.asks_expert))
+
+    def _queue(self, key: int, prompt: TokenIds, sampling: Sampling, seed: int, affinity: int | None = None) -> None:
+        request = Request(
+            key=key,
+            prompt=prompt,
+            seed=seed,
+            temperature=sampling.temperature,
+            max_tokens=sampling.max_tokens,
+            stop=self.chat.stop_ids,
+            affinity=affinity,
+        )
+        self._queued.append(request)
+
+    def _poll_engine(self) -> dict[int, Completion]:
+        while self._queued and not self._paused:
+            request = self._queued.popleft()
+            was_aborted = request.key not in self._episodes and request.key not in self._generations
+            if not was_aborted:
+                self._attached.submit(request)
+                self._submitted[request.key] = request
+        if not self._submitted:
+            return {}
+        completions = self._attached.poll()
+        for key in completions:
+            del self._submitted[key]
+        return completions

@@ -1,0 +1,122 @@
+"""What a run says and writes about each step. Every rank calls it, and the first one keeps the metrics."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from arl_trainer.config.schema import Config
+from arl_trainer.core.episodes import Summary, turns_of, with_losses
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.records import LossInputs, Passes, UpdateStats
+from arl_trainer.core.rollouts import RolloutBatch, Rollouts, episodes_of
+from arl_trainer.core.shard import Shard
+from arl_trainer.runs.episode_files import write_episodes
+from arl_trainer.runs.folder import RunFolder
+from arl_trainer.runs.metrics import outcome_metrics, pass_at_k, training_metrics, turn_means, validation_metrics
+from arl_trainer.runs.progress import Log
+from arl_trainer.runs.speed import speed_metrics, work_metrics
+
+Sink = Callable[[Mapping[str, float]], None]
+
+
+class StepLogger:
+    def __init__(self, config: Config, folder: RunFolder, ranks: Ranks, log: Log, sink: Sink | None) -> None:
+        self.config = config
+        self._folder = folder
+        self._ranks = ranks
+        self._log = log
+        self._sink = sink
+        self._metrics: dict[str, float] = {}  # of the step in progress
+        self._times: dict[str, float] = {}
+        self._history: list[dict[str, Any]] = []  # on the first rank alone
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._log.phase(name)
+        began = time.perf_counter()
+        yield
+        key = f"time/{name}"
+        self._times[key] = self._times.get(key, 0) + time.perf_counter() - began
+
+    def record_sft(self, step: int, episodes: Sequence[Summary], stats: UpdateStats) -> None:
+        self._metrics["sft/loss"] = stats.losses[0]
+        self._report_failures(episodes)
+        self._log.cloned(step, self.config.sft.steps, stats.losses[0])
+
+    def record_training(
+        self, step: int, batch: RolloutBatch, shard: Shard, passes: Passes, inputs: LossInputs, stats: UpdateStats
+    ) -> None:
+        self._metrics |= training_metrics(step, batch, shard, passes, inputs, stats)
+        self._metrics |= work_metrics(turns_of(batch.trained.episodes), self.config.algorithm.epochs, stats.tokens)
+        if self.config.curriculum.stages:
+            self._metrics["stage"] = self.config.curriculum.stage_at(step)
+        self._report_failures(batch.failed)
+
+        kept = episodes_of(batch.kept)
+        kept_turns = sum(len(episode.turns) for episode in kept)
+        advantages = turn_means(inputs.advantages, shard)[:kept_turns].tolist()
+        shown = Rollouts(with_losses(kept) + batch.failed, batch.store)
+        write_episodes(self._folder.episodes_file("train", step), shown, advantages, self._ranks)
+
+    def record_on_policy_gap(self, gap: float) -> None:
+        """With a lag, the batch's own gap is mostly its staleness, and so takes another name."""
+        self._metrics["lagged_gap"] = self._metrics["logprob_gap"]
+        self._metrics["logprob_gap"] = gap
+
+    def record_rounding(self, noise_clipped: float) -> None:
+        self._metrics["noise_clipped"] = noise_clipped
+
+    def record_background(self, seconds: float) -> None:
+        """It overlaps the other phases, so it is no part of the step's time."""
+        self._metrics["time/background"] = seconds
+
+    def record_evaluation(self, step: int, test: Rollouts, validation: Rollouts) -> None:
+        self._metrics |= outcome_metrics("eval", test.episodes)
+        self._metrics |= validation_metrics(validation.episodes)
+        samples = self.config.eval.samples
+        if samples > 1 and "eval/success" in self._metrics:
+            self._metrics[f"eval/pass@{samples}"] = pass_at_k(test.episodes, samples)
+        self._report_failures(test.episodes, "count as lost")
+        write_episodes(self._folder.episodes_file("eval", step), test, [], self._ranks)
+
+    def _write_step(self, step: int, lr: float, flops_per_token: float) -> None:
+        """A step that a halt cut short is written twice, and its second line replaces the first."""
+        is_again = bool(self._history) and self._history[-1]["step"] == step
+        earlier = self._history.pop() if is_again else {}
+        metrics = {"step": step} | earlier | self._metrics
+        if step > 0:
+            metrics["lr"] = lr
+        metrics |= self._times
+        metrics["time/step"] = (earlier.get("time/step") or 0) + sum(self._times.values())
+        if not is_again:
+            metrics |= speed_metrics(metrics, flops_per_token, self._ranks.device, self._ranks.size)
+        self._metrics = {}
+        self._times = {}
+        if not self._ranks.is_first:
+            return
+
+        self._history.append(metrics)
+        if is_again:
+            self._folder.write_metrics(self._history)
+        else:
+            self._folder.append_metrics(metrics)
+        numbers = {name: math.nan if value is None else value for name, value in metrics.items()}
+        if self._sink:
+            self._sink(numbers)
+        self._log.stepped(step, self.config.run.steps, numbers)
+
+    def _report_failures(self, episodes: Sequence[Summary], fate: str = "are not trained on") -> None:
+        if message := failure_message(episodes, fate):
+            self._log.say(message)
+
+
+def failure_message(episodes: Sequence[Summary], fate: str) -> str | None:
+    failed = [episode for episode in episodes if episode.failed]
+    if not failed:
+        return None
+    return (
+        f"The environment failed in {len(failed)} episode(s), which {fate}. "
+        f"The first, on task {failed[0].task}: {failed[0].error}"
+    )

@@ -1,0 +1,121 @@
+"""Builds each part of a run from its own sections of the config."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from arl_trainer.algorithms.plugins import Viewer
+from arl_trainer.collect.collector import Collector
+from arl_trainer.collect.evaluator import Evaluator
+from arl_trainer.collect.feed import TaskFeed
+from arl_trainer.collect.rewards import Rewarder
+from arl_trainer.collect.strata import Strata
+from arl_trainer.collect.tasks import TaskSampler
+from arl_trainer.config.schema import Config
+from arl_trainer.config.sections import EngineConfig
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.base import Engine
+from arl_trainer.env_pool.pool import EnvPool, Limits
+from arl_trainer.learner.learner import Learner
+from arl_trainer.learner.network import Network
+from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.chat import Chat
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.scheduler import Scheduler
+from arl_trainer.rollout.starts import HeldOut
+
+# On a CPU, environments and generation share the cores, so waiting for a quick call costs nothing.
+# It keeps the engine's batches, and so the last bits of its results, the same from run to run.
+CPU_PATIENCE = 0.25
+
+
+def task_sampler(config: Config) -> TaskSampler:
+    return TaskSampler(config.env, config.curriculum, config.eval, config.run.seed)
+
+
+def chat_of(config: Config, pretrained: Pretrained) -> Chat:
+    return Chat(pretrained.tokenizer, config.model.template_kwargs, pretrained.stop_ids)
+
+
+@contextmanager
+def open_runner(config: Config, chat: Chat, device: torch.device) -> Iterator[Runner]:
+    """The environments and their scheduler, which has no engine yet."""
+    env = config.env
+    limits = Limits(workers=env.workers, timeout=env.timeout, episodes_per_worker=env.episodes_per_worker)
+    shares_cores = device.type == "cpu" and not config.rollout.urls
+    with closing(EnvPool(limits, patience=CPU_PATIENCE if shares_cores else 0.0)) as pool:
+        yield Runner(Scheduler(config.rollout, chat, pool), config.run.outage_seconds)
+
+
+@contextmanager
+def open_engine(config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> Iterator[Engine]:
+    if config.rollout.urls:
+        from arl_trainer.engines.servers import ServerEngine
+
+        with closing(ServerEngine(config, pretrained, ranks)) as servers:
+            yield servers
+    elif config.rollout.engine == "vllm":
+        from arl_trainer.engines.vllm import VllmEngine
+
+        engine = VllmEngine(config, pretrained, ranks)
+        try:
+            yield engine
+        except BaseException:
+            if ranks.size > 1 or engine.asleep:
+                engine.abandon()
+            raise
+        engine.close()
+    else:
+        from arl_trainer.engines.builtin import BuiltinEngine
+
+        dtype = getattr(torch, config.model.dtype)
+        yield BuiltinEngine(config.model.name, dtype, ranks.device, config.rollout.cache_tokens, config.max_context)
+
+
+def build_strata(config: Config, runner: Runner, ranks: Ranks) -> Strata | None:
+    if not config.algorithm.writes_strategies:
+        return None
+    return Strata(config.algorithm, config.rollout, runner, ranks)
+
+
+def build_collector(config: Config, runner: Runner, held_out: HeldOut, ranks: Ranks) -> Collector:
+    viewer = Viewer(config.algorithm, config.rollout.max_tokens)
+    return Collector(
+        rollout=config.rollout,
+        algorithm=config.algorithm,
+        ranks=ranks,
+        runner=runner,
+        tasks=TaskFeed(task_sampler(config), held_out, runner, ranks),
+        rewarder=Rewarder(config.reward, viewer, config.model.dtype, ranks.device),
+        strata=build_strata(config, runner, ranks),
+    )
+
+
+def build_evaluator(
+    config: Config, pretrained: Pretrained, runner: Runner, held_out: HeldOut, ranks: Ranks
+) -> Evaluator:
+    return Evaluator(
+        rollout=config.rollout,
+        temperature=config.eval.temperature,
+        model_context=pretrained.context,
+        ranks=ranks,
+        runner=runner,
+        tasks=TaskFeed(task_sampler(config), held_out, runner, ranks),
+        strata=build_strata(config, runner, ranks),
+    )
+
+
+def build_learner(config: Config, pretrained: Pretrained, ranks: Ranks) -> Learner:
+    def network(*, critic: bool) -> Network:
+        if config.learner.backend == "megatron":
+            from arl_trainer.learner.megatron.network import MegatronNetwork
+
+            return MegatronNetwork(config.for_network(), pretrained, ranks, critic=critic)
+        from arl_trainer.learner.transformers.network import TransformersNetwork
+
+        return TransformersNetwork(config.for_network(), ranks, critic=critic)
+
+    policy = network(critic=False)
+    critic = network(critic=True) if config.algorithm.needs_critic else None
+    return Learner(policy, critic, ranks, offload=config.learner.offload)

@@ -1,0 +1,122 @@
+"""A run's parts, and what involves several of them: passing the device, syncing weights, saving and loading."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from arl_trainer.algorithms.advantages import AdvantageEstimator
+from arl_trainer.collect.collector import Collector
+from arl_trainer.collect.evaluator import Evaluator
+from arl_trainer.collect.prefetch import Prefetcher
+from arl_trainer.config.schema import Config
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.engines.base import Engine
+from arl_trainer.learner.dispatch import Dispatcher
+from arl_trainer.learner.learner import Learner
+from arl_trainer.models.pretrained import Pretrained
+from arl_trainer.rollout.runner import Runner
+from arl_trainer.rollout.scheduler import Scheduler
+from arl_trainer.rollout.starts import HeldOut
+from arl_trainer.training.building import build_collector, build_evaluator, build_learner
+from arl_trainer.training.inputs import fingerprints
+
+
+@dataclass(frozen=True, kw_only=True)
+class Components:
+    """Every rank calls each method together."""
+
+    config: Config
+    ranks: Ranks
+    pretrained: Pretrained
+    scheduler: Scheduler
+    collector: Collector
+    prefetcher: Prefetcher
+    evaluator: Evaluator
+    estimator: AdvantageEstimator
+    dispatcher: Dispatcher
+    learner: Learner
+
+    @property
+    def note(self) -> str | None:
+        return self.learner.policy.note
+
+    @cached_property
+    def flops_per_token(self) -> float:
+        """Of training, in matrix products with weights: 6 for each, or 4 where LoRA leaves them frozen."""
+        vocab_size = self.pretrained.config.vocab_size
+        weights = sum(shape.numel() for shape in self.pretrained.shapes().values() if shape[0] != vocab_size)
+        flops_per_weight = 4 if self.config.learner.lora_rank else 6
+        models = 2 if self.config.algorithm.needs_critic else 1
+        return flops_per_weight * weights * models
+
+    def inputs(self) -> dict[str, str]:
+        return fingerprints(self.config, self.pretrained, self.collector.tasks.held_out)
+
+    def give_learner_the_device(self) -> None:
+        self.scheduler.sleep()
+        self.learner.wake()
+
+    def sync_weights(self, version: int) -> None:
+        """Give the engine the learner's weights, and with them the device."""
+
+        def send() -> None:
+            if self.config.sends_adapter:
+                base, adapter = self.learner.policy.base_and_adapter()
+                self.scheduler.sync_adapter(base, adapter, version=version)
+            else:
+                self.scheduler.sync_weights(self.learner.weights(), version=version)
+
+        self.learner.sleep()
+        self.ranks.together(send)
+
+    def save(self, folder: Path) -> None:
+        """Call `after_save` next, unless the run ends."""
+        if self.config.learner.offload:
+            self.give_learner_the_device()
+        self.learner.save(folder)
+        self.prefetcher.save(folder)
+
+    def after_save(self, step: int) -> None:
+        if self.config.learner.offload:
+            self.sync_weights(step)
+
+    def export(self, folder: Path) -> None:
+        if self.ranks.is_first:
+            dtype = "float32" if self.config.learner.lora_rank else self.config.model.dtype
+            self.pretrained.export(self.learner.weights(), dtype, folder)
+        else:
+            deque(self.learner.weights(), maxlen=0)  # gathering each tensor is a collective
+
+    def load(self, folder: Path) -> None:
+        self.give_learner_the_device()
+        self.learner.load(folder)
+        self.prefetcher.load(folder)
+
+
+@contextmanager
+def assembled(
+    config: Config, pretrained: Pretrained, ranks: Ranks, engine: Engine, runner: Runner, held_out: HeldOut
+) -> Iterator[Components]:
+    runner.scheduler.attach(engine)
+    runner.scheduler.sleep()  # so that the learner finds the device empty
+    held_out = ranks.share(held_out)  # the ranks must agree, even on an environment that is flaky
+    rollout_ranks = ranks.on_host()
+    collector = build_collector(config, runner, held_out, rollout_ranks)
+    with closing(Prefetcher(collector)) as prefetcher:
+        learner = build_learner(config, pretrained, ranks)
+        growing_chats = config.rollout.context == "history"
+        yield Components(
+            config=config,
+            ranks=ranks,
+            pretrained=pretrained,
+            scheduler=runner.scheduler,
+            collector=collector,
+            prefetcher=prefetcher,
+            evaluator=build_evaluator(config, pretrained, runner, held_out, rollout_ranks),
+            estimator=AdvantageEstimator(config.algorithm, config.rollout.max_tokens),
+            dispatcher=Dispatcher(learner.layout, ranks, reports=learner.policy.reports, growing_chats=growing_chats),
+            learner=learner,
+        )

@@ -14,7 +14,7 @@ from arl_trainer.learner.packing import Layout
 from arl_trainer.runs.run import Run
 from benchmarks.meters import peak_above
 from benchmarks.whole_step.work import GROUP, LR, REPLY_TOKENS, SYSTEM, Meter, Script, Work
-from tests.support.records import packed_alone, turn
+from tests.support.records import built, packed_alone, turn
 
 WORK = Work.from_arguments()
 SCRIPT, STARTED = Script(WORK), Counter()
@@ -101,10 +101,10 @@ class Watch:
     def _sizes(self):
         turns = [turn(*pair) for pair in self.meter.replies]
         whole = Layout(pack_tokens=2**31, branches=True, replica=0, replicas=1)
-        depths = packed_alone(turns, whole).batches[0].positions.long()
+        depths = built(packed_alone(turns, whole))[0].positions
         passes = packed_alone(turns, replace(whole, pack_tokens=WORK.settings["learner.pack_tokens"]))
         sizes = {"tokens": len(depths), "pairs": int((depths + 1).sum()), "learner MiB": self.learner_bytes[-1] / 2**20}
-        return sizes | {"largest pass": max(len(batch.tokens) for batch in passes.batches)}
+        return sizes | {"largest pass": max(len(batch.tokens) for batch in built(passes))}
 
 
 if __name__ == "__main__":

@@ -68,6 +68,10 @@ def packed_alone(turns, layout):
     return pack(shard_of(turns), np.arange(len(turns)), layout)
 
 
+def built(minibatch):
+    return [one.build(ALONE.device) for one in minibatch.packs]
+
+
 class Step:
     """Turns packed for a learner in any layout, with a way between its shard's arrays and the whole step's."""
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from arl_trainer.core.tokens import TokenTree
 from arl_trainer.learner.packing import Layout, distinct_tokens, pack
-from tests.support.records import packed_alone, prompt_of, reply_of, shard_of, turn
+from tests.support.records import built, packed_alone, prompt_of, reply_of, shard_of, turn
 
 ids = st.lists(st.integers(0, 1), min_size=1, max_size=4)
 
@@ -43,7 +43,7 @@ def test_each_action_token_is_predicted_once_from_exactly_its_own_prefix(turns, 
     contexts = {}
     spans = []
     minibatch = packed_alone(turns, layout_of(budget, branches))
-    for batch in minibatch.batches:
+    for batch in built(minibatch):
         tokens, ends, positions = batch.tokens.tolist(), batch.ends.tolist(), batch.positions.tolist()
         assert len(tokens) <= budget or positions == list(range(len(tokens)))
         assert branches or all(after in (0, before + 1) for before, after in pairwise(positions))
@@ -64,7 +64,7 @@ def test_each_action_token_is_predicted_once_from_exactly_its_own_prefix(turns, 
 def test_a_tree_holds_each_distinct_prefix_once_in_sorted_order(turns):
     inputs = [(prompt_of(one) + reply_of(one))[:-1] for one in turns]
     prefixes = sorted({tokens[: length + 1] for tokens in inputs for length in range(len(tokens))})
-    (batch,) = packed_alone(turns, layout_of(9999)).batches
+    (batch,) = built(packed_alone(turns, layout_of(9999)))
     assert batch.tokens.tolist() == [prefix[-1] for prefix in prefixes]
     assert distinct_tokens(shard_of(turns), np.arange(len(turns)), layout_of(9999)) == len(prefixes)
 
@@ -73,24 +73,24 @@ def test_without_branches_only_a_growing_chat_is_merged():
     group = [turn(range(200), [first] * 32) for first in range(8)]
     chat = chat_of(range(300, 340), (10, 20, 30))
     for branches, want in ((True, 200 + 8 * 31 + 34), (False, 8 * 231 + 34)):
-        assert [len(batch.tokens) for batch in packed_alone(group + chat, layout_of(9999, branches)).batches] == [want]
+        assert [len(batch.tokens) for batch in built(packed_alone(group + chat, layout_of(9999, branches)))] == [want]
 
 
 def test_a_chat_longer_than_the_budget_is_still_passed_over_once():
     chat = chat_of(range(200), range(10, 200, 10))
-    assert [len(batch.tokens) for batch in packed_alone(chat, layout_of(50)).batches] == [194]
+    assert [len(batch.tokens) for batch in built(packed_alone(chat, layout_of(50)))] == [194]
 
 
 def test_a_tree_splits_between_its_chats():
     turns = [one for first in range(20, 24) for one in chat_of([*range(10), *[first] * 30], (10, 20, 35))]
-    assert [len(batch.tokens) for batch in packed_alone(turns, layout_of(90)).batches] == [10 + 2 * 29] * 2
+    assert [len(batch.tokens) for batch in built(packed_alone(turns, layout_of(90)))] == [10 + 2 * 29] * 2
 
 
 def test_turns_left_out_go_through_no_pass_and_stay_in_the_counts():
     shard = shard_of([turn([1, 2, 3], [4, 5]), turn([1, 2], [6, 7, 8]), turn([9], [9])])
     some = pack(shard, np.array([0, 1]), layout_of(99), only=np.array([1]))
-    assert [(batch.tokens.tolist(), batch.places.tolist()) for batch in some.batches] == [([1, 2, 6, 7], [2, 3, 4])]
+    assert [(batch.tokens.tolist(), batch.places.tolist()) for batch in built(some)] == [([1, 2, 6, 7], [2, 3, 4])]
     assert (some.num_tokens, some.num_turns, some.distinct_tokens) == (5, 2, 4)
     none = pack(shard, np.array([2]), layout_of(99), only=np.array([], np.int64))
-    assert [len(batch.labels) for batch in none.batches] == [0]
+    assert [len(batch.labels) for batch in built(none)] == [0]
     assert (none.num_tokens, none.num_turns, none.distinct_tokens) == (1, 1, 0)

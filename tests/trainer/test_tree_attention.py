@@ -11,7 +11,7 @@ from arl_trainer.learner.head import score_batch
 from arl_trainer.learner.packing import Layout
 from arl_trainer.learner.transformers import flex, lean, tiles
 from arl_trainer.learner.transformers.model import PackedModel
-from tests.support.records import packed_alone, prompt_of, reply_of, turn
+from tests.support.records import built, packed_alone, prompt_of, reply_of, turn
 from tests.support.reference import plain_logprobs, relative_error
 from tests.support.runs import resolved
 from tests.support.tiny import save_tiny_model, tiny_model
@@ -26,7 +26,7 @@ some_turns = st.lists(st.builds(turn, ids, ids), min_size=2, max_size=10)
 
 def batches_of(turns, budget=10**9, branches=True):
     layout = Layout(pack_tokens=budget, branches=branches, replica=0, replicas=1)
-    return [batch.to("cpu") for batch in packed_alone(turns, layout).batches]
+    return built(packed_alone(turns, layout))
 
 
 def chats(groups, episodes, stem, length):

@@ -49,11 +49,13 @@ class AdvantageEstimator:
 
     def loss_inputs(self, batch: RolloutBatch, shard: Shard, passes: Passes) -> LossInputs:
         """Every rank calls this together."""
+        advantages: NDArray[np.floating]
         targets = None
         if self.config.has_token_advantages:
             advantages, targets = self._by_token(batch.kept, shard, passes)
         else:
-            advantages = self._turn_advantages(batch, shard, passes)[shard.numbers].repeat(shard.reply_lengths)
+            by_turn = self._turn_advantages(batch, shard, passes)[shard.numbers]
+            advantages = by_turn.astype(np.float32).repeat(shard.reply_lengths)
         masked = _masked(batch.kept)[shard.numbers]
         advantages[masked.repeat(shard.reply_lengths)] = 0
         return LossInputs(

@@ -18,7 +18,7 @@ from arl_trainer.learner.head import OutputLayer, batch_loss, score_batch
 from arl_trainer.learner.loss_scale import LossScale
 from arl_trainer.learner.network import Network
 from arl_trainer.learner.offload import Parked
-from arl_trainer.learner.packing import MicroBatch, Minibatch
+from arl_trainer.learner.packing import MicroBatch, Minibatch, Pack
 
 # Returns a micro-batch's share of its minibatch's loss. It adds its figures to the totals, its second input.
 _MinibatchHead = Callable[[Minibatch, Tensor, MicroBatch, Tensor, OutputLayer], Tensor]
@@ -162,7 +162,7 @@ class Learner:
                 return scale * head(minibatch, total, batch, hidden, layer)
 
             total.zero_()
-            return network.train(minibatch.batches, scaled_loss, lr, scale)
+            return network.train(minibatch.packs, scaled_loss, lr, scale)
 
         if network in self._loss_scales:
             return self._loss_scales[network].run(attempt)
@@ -177,7 +177,7 @@ class Learner:
             seen[batch.places] = values_of(hidden, layer, batch)
             return seen.new_zeros(())
 
-        self.critic.infer(_micro_batches(minibatches), head, reference=False)
+        self.critic.infer(_packs(minibatches), head, reference=False)
         return seen.cpu()
 
     @torch.no_grad()
@@ -191,7 +191,7 @@ class Learner:
             seen[:, batch.places] = torch.stack([scores.logprobs, scores.entropy])
             return seen.new_zeros(())
 
-        self.policy.infer(_micro_batches(minibatches), head, reference=reference)
+        self.policy.infer(_packs(minibatches), head, reference=reference)
         logprobs, entropy = seen.cpu()
         return Scores(logprobs=logprobs, entropy=entropy)
 
@@ -201,5 +201,5 @@ class Learner:
         return self._ranks.sum(values)
 
 
-def _micro_batches(minibatches: Sequence[Minibatch]) -> list[MicroBatch]:
-    return [batch for minibatch in minibatches for batch in minibatch.batches]
+def _packs(minibatches: Sequence[Minibatch]) -> list[Pack]:
+    return [pack for minibatch in minibatches for pack in minibatch.packs]

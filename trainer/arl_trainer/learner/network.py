@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.packing import Layout, MicroBatch
+from arl_trainer.learner.packing import Layout, MicroBatch, Pack
 from arl_trainer.models.adapter import Adapter
 
 # Takes a micro-batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
@@ -27,12 +27,12 @@ class Network(ABC):
     reports: bool = True  # true on one rank of each replica, where the head runs
 
     @abstractmethod
-    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
-        """Run the model or its reference over the batches, and call `head` wherever hidden states come out."""
+    def infer(self, packs: Sequence[Pack], head: HeadFunction, *, reference: bool) -> None:
+        """Run the model or its reference over the packs, and call `head` wherever hidden states come out."""
 
     @abstractmethod
-    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
-        """Step on the sum of the losses of every rank's batches, and return the gradient's norm before clipping.
+    def train(self, packs: Sequence[Pack], head: HeadFunction, lr: float, loss_scale: float) -> float:
+        """Step on the sum of the losses of every rank's packs, and return the gradient's norm before clipping.
 
         The losses come multiplied by `loss_scale`, which the norm and the step divide out.
         If the norm is not finite, the weights and the optimizer stay as they were.

@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,10 +29,7 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MicroBatch:
-    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns.
-
-    It waits on the host as int32, and `to` makes it int64.
-    """
+    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns. All int64."""
 
     tokens: Tensor  # [T]
     positions: Tensor  # [T] each token's depth
@@ -42,34 +39,15 @@ class MicroBatch:
     places: Tensor  # [A] where each action token stands in the shard's per-token arrays
     cu_seqlens: Tensor  # [N + 1] offsets into A, one span per turn
 
-    @classmethod
-    def empty(cls) -> "MicroBatch":
-        """A pass with no action token, for a rank that must join the others' collectives."""
-        return _micro_batch(tokens=[0], positions=[0], ends=[1], predictors=[], labels=[], places=[], cu_seqlens=[0, 0])
-
     def sequence_bounds(self, length: int) -> Tensor:
         """The int32 offsets of a forest without branches. Padding up to `length` is one more sequence."""
         starts = (self.positions == 0).nonzero()[:, 0]
         stops = sorted({len(self.tokens), length})
         return torch.cat([starts, starts.new_tensor(stops)]).int()
 
-    def to(self, device: torch.device) -> Self:
-        columns = {field.name: getattr(self, field.name).long().to(device) for field in fields(self)}
-        return type(self)(**columns)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Minibatch:
-    """One optimizer step."""
-
-    batches: tuple[MicroBatch, ...]  # this replica's: at least one
-    distinct_tokens: int  # in those; prompts included, and a shared prefix counted once
-    num_tokens: int  # the action tokens of all replicas, packed or not
-    num_turns: int  # likewise
-
 
 class _Entry(NamedTuple):
-    """A turn on its way into a forest."""
+    """A turn's place in a forest."""
 
     ids: TokenIds  # its prompt and its reply. The model's input leaves out the last
     reply_length: int
@@ -81,12 +59,38 @@ class _Entry(NamedTuple):
         return len(self.ids) - 1
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Pack:
+    """The plan of a micro-batch. Its tokens stay in their trees until the pass runs, so a step holds them once."""
+
+    entries: Sequence[_Entry]
+
+    @classmethod
+    def empty(cls) -> "Pack":
+        """A pass with one token and no action, for a rank that must join the others' collectives."""
+        return cls([_Entry(np.zeros(2, np.int32), reply_length=0, place=0)])
+
+    def build(self, device: torch.device) -> MicroBatch:
+        columns = _forest(self.entries)
+        return MicroBatch(**{name: torch.from_numpy(values).long().to(device) for name, values in columns.items()})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Minibatch:
+    """One optimizer step."""
+
+    packs: tuple[Pack, ...]  # this replica's: at least one
+    distinct_tokens: int  # in those; prompts included, and a shared prefix counted once
+    num_tokens: int  # the action tokens of all replicas, packed or not
+    num_turns: int  # likewise
+
+
 def pack(shard: Shard, members: TurnNumbers, layout: Layout, *, only: TurnNumbers | None = None) -> Minibatch:
     """Pack this replica's part of a minibatch. With `only`, the other turns go through no pass, and still count."""
     entries = _depth_first(shard, members if only is None else only, layout)
-    batches = [_forest(run) for run in _within_budget(entries, layout.pack_tokens)]
+    packs = [Pack(run) for run in _within_budget(entries, layout.pack_tokens)]
     return Minibatch(
-        batches=tuple(batches or [MicroBatch.empty()]),
+        packs=tuple(packs or [Pack.empty()]),
         distinct_tokens=_new_tokens(entries),
         num_tokens=int(shard.step_reply_lengths[members].sum()),
         num_turns=len(members),
@@ -180,13 +184,15 @@ def _within_budget(entries: Sequence[_Entry], budget: int) -> list[list[_Entry]]
     return passes
 
 
-def _forest(entries: Sequence[_Entry]) -> MicroBatch:
-    tokens, positions, ends = np.empty((3, _new_tokens(entries)), np.int32)
-    path = np.empty(max(entry.input_length for entry in entries), np.int32)  # the offsets of the present branch
+def _forest(entries: Sequence[_Entry]) -> dict[str, NDArray[np.integer]]:
+    """The columns of a `MicroBatch`."""
+    tokens, positions, ends = np.empty((3, _new_tokens(entries)), np.int64)
+    path = np.empty(max(entry.input_length for entry in entries), np.int64)  # the offsets of the present branch
     predictors, labels, places = [], [], []
     size = depth = 0
     for entry in entries:
-        shared, length = entry.shared, entry.input_length
+        shared = entry.shared
+        length = entry.input_length
         ends[path[shared:depth]] = size  # the subtrees that this entry leaves are whole
         added = np.arange(size, size + length - shared)
         tokens[added] = entry.ids[shared:length]
@@ -196,19 +202,15 @@ def _forest(entries: Sequence[_Entry]) -> MicroBatch:
         depth = length
 
         predictors.append(path[length - entry.reply_length : length].copy())
-        labels.append(entry.ids[-entry.reply_length :])
+        labels.append(entry.ids[len(entry.ids) - entry.reply_length :])
         places.append(np.arange(entry.place, entry.place + entry.reply_length))
     ends[path[:depth]] = size
-    return _micro_batch(
-        tokens=tokens,
-        positions=positions,
-        ends=ends,
-        predictors=np.concatenate(predictors),
-        labels=np.concatenate(labels),
-        places=np.concatenate(places),
-        cu_seqlens=np.cumsum([0, *(entry.reply_length for entry in entries)]),
-    )
-
-
-def _micro_batch(**columns: object) -> MicroBatch:
-    return MicroBatch(**{name: torch.from_numpy(np.asarray(values, np.int32)) for name, values in columns.items()})
+    return {
+        "tokens": tokens,
+        "positions": positions,
+        "ends": ends,
+        "predictors": np.concatenate(predictors),
+        "labels": np.concatenate(labels),
+        "places": np.concatenate(places),
+        "cu_seqlens": np.cumsum([0, *(entry.reply_length for entry in entries)]),
+    }

@@ -258,9 +258,9 @@ class Run(StepLogger):
         results = (Validation.of(line, self.config) for line in reversed(self._history))
         latest = next(filter(None, results), None)
         top = Validation.read(self._folder.best)
-        if latest and top and latest.is_far_below(top):
-            return _Fall(latest, top)
-        return None
+        if latest is None or top is None or top.step > latest.step:  # as after a restart, which has not got there yet
+            return None
+        return _Fall(latest, top) if latest.is_far_below(top) else None
 
     def _prune(self) -> None:
         """The last healthy checkpoint stays beside the newest."""

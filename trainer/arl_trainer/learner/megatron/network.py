@@ -27,7 +27,7 @@ from arl_trainer.learner.megatron.model import build_model, load_weights
 from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
-from arl_trainer.learner.packing import Layout, MicroBatch
+from arl_trainer.learner.packing import Layout, MicroBatch, Pack
 from arl_trainer.models.pretrained import Pretrained
 
 
@@ -67,14 +67,14 @@ class MegatronNetwork(Network):
         self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)
         self._optimizer = Optimizer(config, self._wrapped)
 
-    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
+    def infer(self, packs: Sequence[Pack], head: HeadFunction, *, reference: bool) -> None:
         model = self._reference if reference else self._policy
-        self._schedule(model, model, batches, head, forward_only=True)
+        self._schedule(model, model, packs, head, forward_only=True)
 
-    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
+    def train(self, packs: Sequence[Pack], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._wrapped.zero_grad_buffer()
         self._optimizer.megatron.zero_grad()
-        self._schedule(self._wrapped, self._policy, batches, head, forward_only=False)
+        self._schedule(self._wrapped, self._policy, packs, head, forward_only=False)
         return self._optimizer.step(lr, loss_scale)
 
     @torch.no_grad()
@@ -151,12 +151,12 @@ class MegatronNetwork(Network):
         return {"policy": policy, "optimizer": optimizer}
 
     def _schedule(
-        self, module: Any, model: Any, batches: Sequence[MicroBatch], head: HeadFunction, *, forward_only: bool
+        self, module: Any, model: Any, packs: Sequence[Pack], head: HeadFunction, *, forward_only: bool
     ) -> None:
         """Run the micro-batches through the pipeline. `module` is `model` itself, or its wrapper for training."""
 
-        def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            batch = next(remaining).to(self.device)
+        def forward_step(remaining: Iterator[Pack], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            batch = next(remaining).build(self.device)
             tokens, packing = _as_sequences(batch, self._pack_multiple)
             hidden = module(tokens, None, None, packed_seq_params=packing)
             return hidden, partial(self._loss, model, batch, head)
@@ -164,9 +164,9 @@ class MegatronNetwork(Network):
         forward_backward = get_forward_backward_func()
         forward_backward(
             forward_step_func=forward_step,
-            data_iterator=iter(batches),
+            data_iterator=iter(packs),
             model=[module],
-            num_microbatches=len(batches),
+            num_microbatches=len(packs),
             seq_length=1,  # unused: the stages tell each other their shapes
             micro_batch_size=1,
             forward_only=forward_only,

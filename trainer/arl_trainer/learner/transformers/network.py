@@ -15,7 +15,7 @@ from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.offload import local
-from arl_trainer.learner.packing import Layout, MicroBatch
+from arl_trainer.learner.packing import Layout, Pack
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.model import PackedModel
 from arl_trainer.learner.transformers.parameters import Parameters, Replicated, Sharded
@@ -56,18 +56,18 @@ class TransformersNetwork(Network):
                 self._reference[name] = parameter.detach().clone()
         self._optimizer = _adamw(list(self._masters.values()), config.learner.weight_decay, self.device)
 
-    def infer(self, batches: Sequence[MicroBatch], head: HeadFunction, *, reference: bool) -> None:
+    def infer(self, packs: Sequence[Pack], head: HeadFunction, *, reference: bool) -> None:
         if reference:
             self._parameters.exchange(self._reference)
-        for batch in self._parameters.passes(batches):
-            self._model(batch.to(self.device), head)
+        for pack in self._parameters.passes(packs):
+            self._model(pack.build(self.device), head)
         if reference:
             self._parameters.exchange(self._reference)
 
-    def train(self, batches: Sequence[MicroBatch], head: HeadFunction, lr: float, loss_scale: float) -> float:
+    def train(self, packs: Sequence[Pack], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._parameters.zero_gradient()
-        for batch in self._parameters.passes(batches):
-            self._model(batch.to(self.device), head).backward()
+        for pack in self._parameters.passes(packs):
+            self._model(pack.build(self.device), head).backward()
         norm = self._parameters.reduce_gradient() / loss_scale
         if not math.isfinite(norm):
             return norm

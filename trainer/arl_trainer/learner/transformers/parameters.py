@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arl_trainer.learner.offload import local
-from arl_trainer.learner.packing import MicroBatch
+from arl_trainer.learner.packing import Pack
 from arl_trainer.learner.transformers.model import PackedModel
 
 NORM_PIECE = 1 << 20  # the entries of one float32 partial sum
@@ -34,7 +34,7 @@ class Parameters(ABC):
         """Swap the trainable parameters' values with these."""
 
     @abstractmethod
-    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+    def passes(self, packs: Sequence[Pack]) -> Sequence[Pack]:
         """What this rank must run, given its own micro-batches."""
 
     @abstractmethod
@@ -80,8 +80,8 @@ class Replicated(Parameters):
         for name, parameter in self.trainable.items():
             parameter.data, others[name] = others[name], parameter.data
 
-    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        return batches
+    def passes(self, packs: Sequence[Pack]) -> Sequence[Pack]:
+        return packs
 
     def zero_gradient(self) -> None:
         self._gradient.zero_()
@@ -135,12 +135,12 @@ class Sharded(Parameters):
             other.copy_(held)
         self.refresh()
 
-    def passes(self, batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
+    def passes(self, packs: Sequence[Pack]) -> Sequence[Pack]:
         """Each pass gathers every layer, so all ranks must run as many."""
-        most = torch.tensor(len(batches), device=self._device)
+        most = torch.tensor(len(packs), device=self._device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        fillers = [MicroBatch.empty()] * (int(most) - len(batches))
-        return [*batches, *fillers]
+        fillers = [Pack.empty()] * (int(most) - len(packs))
+        return [*packs, *fillers]
 
     def zero_gradient(self) -> None:
         for master in self.masters.values():

@@ -13,7 +13,16 @@ from tests.support.processes import python
 
 @pytest.mark.heavy
 @pytest.mark.no_gpu
-def test_a_rehearsal_leaves_one_archive_and_a_page(tmp_path):
+def test_the_main_job_and_the_profile_are_rehearsed(tmp_path):
+    python("-m", "benchmarks.gpu_check", tmp_path, "--only", "megatron", "profile")
+    page = (tmp_path / "summary.md").read_text()
+    assert page.count("| passed |") == 2
+    assert "| megatron, float16 |" in page
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_a_whole_rehearsal_leaves_one_archive_and_a_page(tmp_path):
     python("-m", "benchmarks.gpu_check", tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gpu-check.tar.gz", "summary.md"]
     page = (tmp_path / "summary.md").read_text()

@@ -56,7 +56,6 @@ def check(tmp_path, capsys, change=("", ""), *flags):
         (("{seed}", "{seed % 8}"), "Test task 0 is also training task"),
         (('word="go"', 'word="go", split="train"'), "is also training task"),
         (('return "go"', 'return "stay"'), "The expert loses 6 of 6"),
-        (('"success"', '"won"'), "No episode's last step had info['success']"),
         (("float(won)", "0.0"), "Wins and losses earn the same"),
         (("action == self.word", "{'go': True, 'stay': False}[action]"), 'mine.py", line 14, in step'),
         (("action == self.word", "int('\\x1b[2J')"), "won = int("),
@@ -74,6 +73,12 @@ def test_a_fault_is_named(tmp_path, capsys, change, message):
     assert message in output
     assert "\x1b" not in output
     assert "arl_trainer" not in output
+
+
+def test_no_word_of_success_is_only_a_warning(tmp_path, capsys):
+    status, output = check(tmp_path, capsys, ('"success"', '"won"'))
+    assert status == 0
+    assert "No episode's last step had info['success']" in output
 
 
 def test_a_slow_step_is_only_a_warning(tmp_path, capsys, monkeypatch):

@@ -40,7 +40,7 @@ def test_a_closed_pipe_ends_a_command_quietly(closed_pipe, words):
 
 @pytest.mark.heavy
 def test_a_closed_pipe_ends_training_after_a_save(closed_pipe, tiny_model, tmp_path):
-    result = arl("train", "quickstart", *flags(tiny_model, tmp_path), stdout=closed_pipe)
+    result = arl("train", "quickstart", *flags(tiny_model, tmp_path, sft__steps=0), stdout=closed_pipe)
     assert (result.returncode, RunFolder(tmp_path).checkpoints.steps()) == (141, [0]), result.stderr
 
 

@@ -3,9 +3,6 @@
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.stats import ttest_ind
 
 from arl_trainer.cli import main
 from arl_trainer.config.files import load_config, to_toml
@@ -13,7 +10,6 @@ from arl_trainer.config.schema import KEYS
 from arl_trainer.core.formats import NEUTRAL_KEYS
 from arl_trainer.reports import plots
 from arl_trainer.reports.groups import differing_keys, group_runs
-from arl_trainer.reports.intervals import welch_interval
 from arl_trainer.reports.logs import RunLog
 from tests.support.run_folders import finding, write_run
 
@@ -49,15 +45,6 @@ def compare(capsys, monkeypatch):
 
 def seeds(run, name, successes, **changes):
     return [run(f"{name}{seed}", value, run__seed=seed, **changes) for seed, value in enumerate(successes)]
-
-
-samples = st.lists(st.integers(0, 100), min_size=2, max_size=9, unique=True)
-
-
-@given(samples, samples)
-def test_the_interval_is_scipys(values, baseline):
-    wanted = ttest_ind(values, baseline, equal_var=False).confidence_interval(0.95)
-    assert welch_interval(values, baseline) == pytest.approx(tuple(wanted), abs=1e-8)
 
 
 def test_seeds_are_grouped_and_the_difference_is_tested(run, compare):

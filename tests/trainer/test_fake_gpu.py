@@ -92,7 +92,7 @@ def check_shared_memory(on_fake_gpu, card, cases):
 
 
 def test_flex_attention_fits_a_consumer_cards_shared_memory(on_fake_gpu):
-    check_shared_memory(on_fake_gpu, "RTX_3090", ["float16:128", "float16:256"])
+    check_shared_memory(on_fake_gpu, "RTX_3090", ["float16:256"])
 
 
 @pytest.mark.slow

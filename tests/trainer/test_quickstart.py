@@ -25,7 +25,7 @@ def test_the_quickstart_reaches_85_percent(tmp_path):
     assert history[-1]["eval/success"] >= 0.85
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_textworld_small_builds_its_games_and_its_clip_acts(tmp_path):
     shortened = (
         "--run.steps 1 --sft.steps 3 --sft.episodes 2 --rollout.tasks 2 --rollout.group_size 4 --eval.episodes 2"
@@ -33,7 +33,7 @@ def test_textworld_small_builds_its_games_and_its_clip_acts(tmp_path):
     job = "textworld_small", "--run.dir", tmp_path / "run", "--env.options.num_tasks", 4, *shortened.split()
     output = torchrun(1, "trainer/main.py", *job, ARL_HOME=str(tmp_path / "home")).stdout
     assert "with the C++ kernel" in output
-    assert len(list((tmp_path / "home").rglob("test/*/game.z8"))) == 2
+    assert len(list((tmp_path / "home").rglob("test/*/game.z8"))) == 3  # two are scored, and one is tried at load
     _, step = metrics(tmp_path / "run")
     assert step["clipped"] > step["clipped_first"] == 0
     assert step["logprob_gap"] < 1e-4

@@ -24,40 +24,53 @@ def assert_same_first_gradient(got, want, start):
     assert max(relative_error(got[name] - start[name], want[name] - start[name]) for name in start) < 1e-4
 
 
-@pytest.mark.megatron
-def test_megatron_and_vllm_give_one_gradient_in_every_layout(cloned, tmp_path):
+SHARED_ENGINE = {"rollout__tp": 2, "rollout__sleep": True, "learner__offload": True}
+
+
+@pytest.fixture(scope="module")
+def with_vllm(cloned, tmp_path_factory):
+    """Returns the folder of all runs, and a run's flags. The run "one" is there already."""
+    folder = tmp_path_factory.mktemp("layouts")
+
     def settings(name, tp=1, pp=1, **changes):
         layout = {"learner__backend": "megatron", "learner__tp": tp, "learner__pp": pp, "run__steps": 1}
-        return flags(cloned, tmp_path / name, rollout__engine="vllm", **LINEAR_STEP | layout | changes)
-
-    def launch(ranks, *runs):
-        torchrun(ranks, "-m", "tests.trainer.layouts_check", *map(json.dumps, runs))
+        return flags(cloned, folder / name, rollout__engine="vllm", **LINEAR_STEP | layout | changes)
 
     lora = {"learner__backend": "transformers", "learner__lora_rank": 4}
     one_process = settings("one", learner__backend="transformers"), settings("megatron")
     launch(1, *one_process, settings("lora", **lora), settings("lora", **lora, run__steps=3))
-    shared_engine = {"rollout__tp": 2, "rollout__sleep": True, "learner__offload": True}
-    layouts = {"dp2": (1, 1), "tp2": (2, 1), "pp2": (1, 2), "tp2-dp2": (2, 1)}
-    launch(2, *(settings(name, *layouts[name], **shared_engine) for name in ("dp2", "tp2", "pp2")))
-    launch(4, settings("tp2-dp2", 2, **shared_engine), settings("tp2-pp2", 2, 2, **shared_engine))
-    for name in ("megatron", *layouts, "tp2-pp2"):
-        assert_same_first_gradient(tmp_path / name, tmp_path / "one", cloned)
+    return folder, settings
 
-    # The real entry point resumes in another layout, so its engines start from stale weights.
+
+def launch(ranks, *runs):
+    torchrun(ranks, "-m", "tests.trainer.layouts_check", *map(json.dumps, runs))
+
+
+def assert_resumed_with_fresh_weights(run):
+    history = metrics(run)
+    assert [line["step"] for line in history] == [0, 1, 2, 3]
+    assert max(line["logprob_gap"] for line in history[1:]) < 1e-4
+    assert min(abs(line["kl"]) for line in history[2:]) > 1e-3  # stale weights would have shown
+
+
+@pytest.mark.megatron
+def test_megatron_and_vllm_give_one_gradient_on_one_rank_and_on_two(with_vllm, cloned):
+    folder, settings = with_vllm
+    layouts = {"dp2": (1, 1), "tp2": (2, 1), "pp2": (1, 2)}
+    launch(2, *(settings(name, tp, pp, **SHARED_ENGINE) for name, (tp, pp) in layouts.items()))
+    for name in ("megatron", *layouts):
+        assert_same_first_gradient(folder / name, folder / "one", cloned)
+    assert_resumed_with_fresh_weights(folder / "lora")
+
+
+@pytest.mark.slow
+def test_four_ranks_give_that_gradient_too_and_resume_on_two(with_vllm, cloned):
+    folder, settings = with_vllm
+    launch(4, settings("tp2-dp2", 2, **SHARED_ENGINE), settings("tp2-pp2", 2, 2, **SHARED_ENGINE))
+    for name in ("tp2-dp2", "tp2-pp2"):
+        assert_same_first_gradient(folder / name, folder / "one", cloned)
     torchrun(2, "tests/cpu_launch.py", "quickstart", *settings("tp2-pp2", 1, 2, run__steps=3))
-    for history in (metrics(tmp_path / "tp2-pp2"), metrics(tmp_path / "lora")):
-        assert [line["step"] for line in history] == [0, 1, 2, 3]
-        assert max(line["logprob_gap"] for line in history[1:]) < 1e-4
-        assert min(abs(line["kl"]) for line in history[2:]) > 1e-3  # stale weights would have shown
-
-
-def test_data_parallel_ranks_play_and_learn_as_one_process_does(cloned, tmp_path):
-    settings = {"algorithm__filter_after": 0, "rollout__tasks": 3, "run__steps": 1, **LINEAR_STEP}
-    train(cloned, tmp_path / "one", **settings)
-    torchrun(2, "trainer/main.py", "quickstart", *flags(cloned, tmp_path / "two", learner__fsdp=True, **settings))
-    assert_same_first_gradient(tmp_path / "two", tmp_path / "one", cloned)
-    # The second task's group is split between the ranks, and still has four different seeds.
-    assert len({json.dumps(episode["turns"]) for episode in episodes(tmp_path / "two", 1)[4:8]}) == 4
+    assert_resumed_with_fresh_weights(folder / "tp2-pp2")
 
 
 OWN_FUNCTIONS = """
@@ -75,7 +88,7 @@ BY_LAYOUT = ("learner_tokens", "tokens_saved", "noise_clipped")
 
 
 @pytest.mark.megatron
-def test_every_kind_of_method_gives_the_metrics_and_episodes_of_one_rank(cloned, tmp_path):
+def test_every_kind_of_method_gives_the_results_of_one_rank(cloned, tmp_path):
     (tmp_path / "own.py").write_text(OWN_FUNCTIONS)
     pipeline = {"learner__backend": "megatron", "learner__pp": 2}
     one_episode = {"rollout__tasks": 1, "rollout__group_size": 1, "algorithm__minibatches": 1}
@@ -89,12 +102,13 @@ def test_every_kind_of_method_gives_the_metrics_and_episodes_of_one_rank(cloned,
         "idle-turns": ({"algorithm__preset": "dapo", "algorithm__max_rounds": 2, "algorithm__minibatches": 1}, {}),
         "strata": ({"algorithm__preset": "strata", **strata}, {}),
         "own": (own, {}),
+        "fsdp": ({"algorithm__filter_after": 0, "run__steps": 1, **LINEAR_STEP}, {"learner__fsdp": True}),
         "sft": (
             {"sft__steps": 2, "sft__source": "self", "sft__episodes": 3, "sft__min_return": 0, "sft__lr": 1e-5},
             {},
         ),
     }
-    small = {"run__steps": 2, "sft__steps": 0, "rollout__tasks": 3, "learner__lr": 1e-5}
+    small = {"run__steps": 1, "sft__steps": 0, "rollout__tasks": 3, "learner__lr": 1e-5}
     runs = [
         flags(cloned, tmp_path / f"{name}-2", **small | method | layout) for name, (method, layout) in methods.items()
     ]
@@ -105,6 +119,9 @@ def test_every_kind_of_method_gives_the_metrics_and_episodes_of_one_rank(cloned,
             assert got.keys() == want.keys()
             for key in want.keys() - set(BY_LAYOUT):
                 assert got[key] == pytest.approx(want[key], rel=2e-3, abs=2e-5), (name, key)
-        assert episodes(two, 2, "eval") == episodes(one, 2, "eval")
-        for want, got in zip(episodes(one, 2), episodes(two, 2), strict=True):
+        assert episodes(two, 0, "eval") == episodes(one, 0, "eval")
+        for want, got in zip(episodes(one, 1), episodes(two, 1), strict=True):
             assert got == want | {"turns": [pytest.approx(turn, abs=1e-3) for turn in want["turns"]]}, name
+    assert_same_first_gradient(tmp_path / "fsdp-2", tmp_path / "fsdp", cloned)
+    # The second task's group is split between the ranks, and still has four different seeds.
+    assert len({json.dumps(episode["turns"]) for episode in episodes(tmp_path / "fsdp-2", 1)[4:8]}) == 4

@@ -71,6 +71,7 @@ def test_an_nccl_transfer_reaches_the_server_past_a_proxy(served, tiny_model, ra
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_float16_server_takes_adapters(tiny_model, ranks, tmp_path):
     options = "--dtype", "float16", "--enable-lora", "--max-lora-rank", "8"
     with vllm_server(tiny_model, *options, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as url:
@@ -82,12 +83,11 @@ def test_a_float16_server_takes_adapters(tiny_model, ranks, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("lag", [1, 2])
-def test_the_lag_is_fixed_and_survives_a_resume(served, cloned, tmp_path, monkeypatch, lag):
+def test_the_lag_is_fixed_and_survives_a_resume(served, cloned, tmp_path, monkeypatch):
     settings = served | {"sft__steps": 0, "run__steps": 4, "checkpoint__every": 2, "algorithm__tis_cap": 2}
-    settings |= {"algorithm__minibatches": 2, "learner__lr": 3e-3} | ({} if lag == 1 else {"rollout__lag": lag})
+    settings |= {"algorithm__minibatches": 2, "learner__lr": 3e-3, "rollout__lag": 2, "eval__episodes": 2}
     history = metrics(train(cloned, tmp_path / "whole", **settings))[1:]
-    assert [line["policy_lag"] for line in history] == [0, 1, lag, lag]
+    assert [line["policy_lag"] for line in history] == [0, 1, 2, 2]
     assert max(line["logprob_gap"] for line in history) < 1e-4
     assert min(line["lagged_gap"] for line in history[1:]) > 1e-3
     assert {line["clipped_first"] for line in history} == {0}

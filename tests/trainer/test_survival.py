@@ -14,6 +14,7 @@ from tests.support.processes import free_port, launcher, started, wait_until
 from tests.support.runs import assert_same_run, flags, metrics, train
 
 SETTINGS = {"run__steps": 12, "sft__steps": 1, "checkpoint__every": 2, "eval__every": 3, "algorithm__minibatches": 2}
+SETTINGS |= {"rollout__tasks": 2, "eval__episodes": 4}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,7 @@ def gone(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_and_exits(cloned, unbroken, tmp_path, monkeypatch, number):
+    monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_DFL)  # even if the tests run under nohup
     real = Run.record_training
 
     def signalled(run, step, *args):
@@ -87,31 +89,38 @@ def test_a_run_killed_twice_ends_as_an_unbroken_one(cloned, unbroken, tmp_path):
     assert_same_run(train(cloned, folder, env__workers=2, **SETTINGS), unbroken)
 
 
+def on_two_nodes(model, folder, steps, act):
+    """Do something to the second node once so many steps are logged, and return both nodes' statuses."""
+    layout = {"learner__backend": "megatron", "learner__pp": 2}
+    job = "tests/cpu_launch.py", "quickstart", *flags(model, folder, **layout, **SETTINGS)
+    port = free_port()
+
+    def node(number):
+        return started(*launcher(1, port), "--nnodes", 2, "--node-rank", number, *job, log=folder.parent / "log")
+
+    with node(0) as first, node(1) as second:
+        wait_until(lambda: logged(folder) >= steps or first.poll() is not None)
+        act(second)
+        return first.wait(300), second.wait(300)
+
+
 @pytest.mark.heavy
 @pytest.mark.no_gpu
-def test_two_nodes_train_together_and_outlive_the_loss_of_one(cloned, tmp_path):
-    folder, log = tmp_path / "run", tmp_path / "log"
-    job = (
-        "tests/cpu_launch.py",
-        "quickstart",
-        *flags(cloned, folder, learner__backend="megatron", learner__pp=2, **SETTINGS),
-    )
-
-    def node(number, port):
-        return started(*launcher(1, port), "--nnodes", 2, "--node-rank", number, *job, log=log)
-
-    def run_until(steps, act):
-        port = free_port()
-        with node(0, port) as first, node(1, port) as second:
-            wait_until(lambda: logged(folder) >= steps or first.poll() is not None)
-            act(second)
-            return first.wait(300), second.wait(300)
-
-    assert 0 not in run_until(4, lambda second: second.kill())
-    assert checkpoints(folder), log.read_text()
-    run_until(7, lambda second: second.terminate())  # one node's signal stops both, after a save
+def test_two_nodes_train_together_and_one_nodes_signal_saves_both(cloned, tmp_path):
+    folder = tmp_path / "run"
+    on_two_nodes(cloned, folder, 3, lambda second: second.terminate())
+    assert checkpoints(folder), (tmp_path / "log").read_text()
     assert checkpoints(folder)[-1] == logged(folder) - 1 < 12
-    assert run_until(0, lambda _: None) == (0, 0), log.read_text()
+    assert max(line["logprob_gap"] for line in metrics(folder)[1:]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+def test_two_nodes_outlive_the_loss_of_one(cloned, tmp_path):
+    folder = tmp_path / "run"
+    assert 0 not in on_two_nodes(cloned, folder, 4, lambda second: second.kill())
+    assert checkpoints(folder), (tmp_path / "log").read_text()
+    assert on_two_nodes(cloned, folder, 0, lambda _: None) == (0, 0), (tmp_path / "log").read_text()
     assert [line["step"] for line in metrics(folder)] == list(range(13))
     assert max(line["logprob_gap"] for line in metrics(folder)[1:]) < 1e-4
     assert (folder / "model" / "model.safetensors").exists()

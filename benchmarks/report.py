@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from arl_trainer.core.tables import text_table
 from benchmarks.contenders import installed
 from benchmarks.problem import DEVICE, DTYPE
 
@@ -70,12 +71,7 @@ def _table(rows):
     cells = [columns]
     for row in rows:
         cells.append([_cell(key, row.get(key)) for key in columns])
-    name_width, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = []
-    for name, *values in cells:
-        aligned = [value.rjust(width) for value, width in zip(values, widths, strict=True)]
-        lines.append("  ".join([name.ljust(name_width), *aligned]))
-    return lines
+    return text_table(cells, right_aligned=range(1, len(columns))).splitlines()
 
 
 def _cell(key, value):

@@ -17,7 +17,7 @@ pytestmark = [
 
 PHASES = ("rollout", "measure", "update", "publish")
 WARM_UP = 2  # with a lag, the first step plays two batches
-# Few, long replies: then the server's work outweighs the player's, which shares the learner's core.
+# Few, long replies: then the server's work outweighs the scheduler's, which shares the learner's core.
 SETTINGS = {
     "env__max_turns": 2,
     "rollout__engine": "vllm",

@@ -1,4 +1,4 @@
-"""A whole training step beside TRL's: `pytest benchmarks/ -k whole_step -s`, on ALFWorld's text in ARL_TEST_DATA.
+"""A whole training step beside TRL's: `pytest benchmarks/ -k whole_step -s`.
 
 Each side runs in a process of its own, on as many threads as torch takes by default. OMP_NUM_THREADS sets them.
 """
@@ -14,20 +14,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import target
 from benchmarks.whole_step.work import GROUP, PROMPT_TOKENS, REPLY_TOKENS
-from tests.support.cases import FOLDERS, ROOT
+from tests.support.cases import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRANSCRIPTS = FOLDERS["ARL_TEST_DATA"] / "alfworld/transcripts.jsonl"
 THREADS = torch.get_num_threads()
 # Tasks, turns, the tokens in each of our training passes, the episodes in each of TRL's, and the speedup wanted.
 CASES = {"single_turn": (2, 1, 512, 2, 2), "multi_turn": (2, 5, 1536, 2, 3)}
 TINY = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "head_dim": 16}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
-pytestmark = [
-    pytest.mark.by_name,
-    pytest.mark.skipif(not TRANSCRIPTS.exists(), reason=f"{TRANSCRIPTS} is absent. Set ARL_TEST_DATA to run this."),
-]
+pytestmark = pytest.mark.by_name
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,7 @@ def tiny(tmp_path_factory):
 
 
 def step(side, model, tasks, turns, settings, *flags):
-    work = {"model": str(model), "transcripts": str(TRANSCRIPTS), "tasks": tasks, "turns": turns}
+    work = {"model": str(model), "tasks": tasks, "turns": turns}
     command = [sys.executable, "-m", f"benchmarks.whole_step.{side}", json.dumps(work | {"settings": settings})]
     variables = {"PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in (".", "envs", "trainer"))}
     variables |= {"OMP_NUM_THREADS": str(THREADS), "CUDA_VISIBLE_DEVICES": "", "TRL_EXPERIMENTAL_SILENCE": "1"}

@@ -6,13 +6,13 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
 
 from arl_trainer.rollout.chat import Chat
 from benchmarks.meters import reset_peak, status_bytes
+from benchmarks.whole_step.household import game
 
 SYSTEM = "You are in a household, with a task to do. On each turn, reply with one action."
 GROUP, REPLY_TOKENS, PROMPT_TOKENS, LR = 8, 32, 200, 1e-6
@@ -23,7 +23,6 @@ CLOCK = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 @dataclass(frozen=True, kw_only=True)
 class Work:
     model: str
-    transcripts: str  # ALFWorld's
     tasks: int
     turns: int
     settings: dict  # the side's own
@@ -38,19 +37,18 @@ class Script:
 
     def __init__(self, work):
         self.tokenizer = AutoTokenizer.from_pretrained(work.model)
-        self.chat, self.warm, self._turns = Chat(self.tokenizer, {}), False, work.turns
-        games = map(json.loads, Path(work.transcripts).read_text(encoding="utf-8").splitlines())
-        self._games = sorted(games, key=lambda game: len(game["steps"]) < GROUP)  # first those with a step for each
+        self.chat = Chat(self.tokenizer, {})
+        self.warm = False
+        self._turns = work.turns
 
     def observations(self, task, episode):
-        """A recorded game's opening, then its later observations, from another step for each episode of the group."""
+        """A game's opening, then its later observations, from another step for each episode of the group."""
         if not self.warm:
             return [f"Task {task}"]
-        game = self._games[task]
-        later = [step["observation"] for step in game["steps"]]
+        opening, later = game(task)
         if self._turns == 1:
             return [self._cut(" ".join([f"{task}.", *later * 10]))]
-        return [game["observation"], *(later[(episode + turn) % len(later)] for turn in range(self._turns - 1))]
+        return [opening, *(later[(episode + turn) % len(later)] for turn in range(self._turns - 1))]
 
     def reward(self, episode):
         """None equals its group's mean, so no turn has an advantage of zero."""

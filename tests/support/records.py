@@ -6,15 +6,13 @@ import numpy as np
 import torch
 
 from arl_trainer.core.episodes import Trajectory, Turn
-from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.ranks import ALONE
 from arl_trainer.core.records import LossInputs
 from arl_trainer.core.rollouts import Group, RolloutBatch, TrajectoryStore
 from arl_trainer.core.shard import Shard
 from arl_trainer.core.tokens import ROOT, TokenTree
 from arl_trainer.learner.dispatch import PackedStep
 from arl_trainer.learner.packing import pack
-
-ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
 def turn(prompt=(1,), reply=(2,), tree=None, logprobs=None, **changes):
@@ -56,6 +54,7 @@ def shard_of(turns, replica=0, replicas=1, ranks=ALONE, reports=True):
         numbers=numbers,
         step_reply_lengths=np.array([turn.tokens.reply_length for turn in turns]),
         ranks=ranks,
+        hosts=ranks,
         reports=reports,
     )
 

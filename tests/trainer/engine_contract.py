@@ -33,6 +33,9 @@ def generate(engine, requests):
     done = {}
     while len(done) < len(requests):
         done |= engine.poll()
+    for result in done.values():
+        if isinstance(result, Exception):
+            raise result
     return [done[key] for key in range(len(requests))]
 
 

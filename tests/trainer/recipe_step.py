@@ -48,6 +48,9 @@ class Engine:
         self._wake("weights", self._weights)
         self._wake("cache", self._cache)
 
+    def finish(self):
+        pass
+
     def sleep(self):
         if self._rollout.sleep:
             self._held.clear()

@@ -14,8 +14,8 @@ import pytest
 from aiohttp import web
 
 from arl_trainer.core.errors import UsageError
+from arl_trainer.core.outages import is_outage
 from arl_trainer.engines.client import Client
-from arl_trainer.env_pool.outages import is_outage
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.run import Run
 from tests.support.environments import Quiz, train_quiz

@@ -73,7 +73,9 @@ def test_four_ranks_give_that_gradient_too_and_resume_on_two(with_vllm, cloned):
     assert_resumed_with_fresh_weights(folder / "tp2-pp2")
 
 
-OWN_FUNCTIONS = """
+OWN_CODE = '''
+import gymnasium
+
 seen = []
 
 def estimator(group):
@@ -82,14 +84,33 @@ def estimator(group):
 
 def keeps(group):
     return len(seen) > 0 or len(group[0].turns) != 2
-"""
+
+class Flaky(gymnasium.Env):
+    """Of eight test tasks, the first fails once, on one rank, and the last always does, on the other."""
+
+    in_process = True
+    tried = set()
+
+    def __init__(self, split="train"):
+        self.split = split
+
+    def reset(self, *, seed=None, options=None):
+        self.task = seed
+        return f"{self.split} {seed}", {}
+
+    def step(self, action):
+        is_new = (self.split, self.task) not in self.tried
+        self.tried.add((self.split, self.task))
+        assert self.split == "train" or not (self.task == 7 or (self.task == 0 and is_new))
+        return "", float(len(action)), True, False, {"success": True}
+'''
 # Each rank computes the prefixes that it needs, so these depend on the layout.
 BY_LAYOUT = ("learner_tokens", "tokens_saved", "noise_clipped")
 
 
 @pytest.mark.megatron
 def test_every_kind_of_method_gives_the_results_of_one_rank(cloned, tmp_path):
-    (tmp_path / "own.py").write_text(OWN_FUNCTIONS)
+    (tmp_path / "own.py").write_text(OWN_CODE)
     pipeline = {"learner__backend": "megatron", "learner__pp": 2}
     one_episode = {"rollout__tasks": 1, "rollout__group_size": 1, "algorithm__minibatches": 1}
     strata = {"algorithm__filter": "none", "algorithm__strategies": 2, "algorithm__strategy_tokens": 3}
@@ -102,6 +123,7 @@ def test_every_kind_of_method_gives_the_results_of_one_rank(cloned, tmp_path):
         "idle-turns": ({"algorithm__preset": "dapo", "algorithm__max_rounds": 2, "algorithm__minibatches": 1}, {}),
         "strata": ({"algorithm__preset": "strata", **strata}, {}),
         "own": (own, {}),
+        "flaky": ({"env__name": f"{tmp_path}/own.py:Flaky", "run__outage_seconds": 0}, {}),
         "fsdp": ({"algorithm__filter_after": 0, "run__steps": 1, **LINEAR_STEP}, {"learner__fsdp": True}),
         "sft": (
             {"sft__steps": 2, "sft__source": "self", "sft__episodes": 3, "sft__min_return": 0, "sft__lr": 1e-5},
@@ -122,6 +144,7 @@ def test_every_kind_of_method_gives_the_results_of_one_rank(cloned, tmp_path):
         assert episodes(two, 0, "eval") == episodes(one, 0, "eval")
         for want, got in zip(episodes(one, 1), episodes(two, 1), strict=True):
             assert got == want | {"turns": [pytest.approx(turn, abs=1e-3) for turn in want["turns"]]}, name
+    assert metrics(tmp_path / "flaky-2")[0]["eval/failed"] == 2, "a lucky retry counts only if all of its kind pass"
     assert_same_first_gradient(tmp_path / "fsdp-2", tmp_path / "fsdp", cloned)
     # The second task's group is split between the ranks, and still has four different seeds.
     assert len({json.dumps(episode["turns"]) for episode in episodes(tmp_path / "fsdp-2", 1)[4:8]}) == 4

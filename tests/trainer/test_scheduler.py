@@ -10,10 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from arl_trainer.collect.tasks import repeated
+from arl_trainer.core.errors import Outage
 from arl_trainer.rollout.scheduler import Sampling
 from tests.support.records import prompt_of, reply_of
 from tests.support.reference import plain_logprobs
-from tests.support.rollouts import one_task, runner_for
+from tests.support.rollouts import Scripted, one_task, runner_for
 from tests.support.runs import engine_of, resolved
 
 SAMPLING = Sampling(temperature=1.0, max_tokens=6)
@@ -94,3 +95,16 @@ def test_a_long_prompt_is_not_kept(running):
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 80_000, "less than one of them"
+
+
+def test_a_failed_request_reaches_only_its_own_client(running):
+    scheduler, specs = running
+    engine = Scripted([5])
+    scheduler.attach(engine)
+    episodes = scheduler.start_episodes(specs, SAMPLING)
+    generation = scheduler.generate(PROMPT, SAMPLING, seed=0)
+    scheduler.advance()
+    engine.pending[engine.requests[0].key] = Outage("down")
+    assert all(loop.turns for loop in scheduler.wait(episodes))
+    with pytest.raises(Outage):
+        scheduler.wait([generation])

@@ -71,8 +71,8 @@ class AdvantageEstimator:
         """Of the whole step."""
         if user_functions.is_user_function(self.config.estimator):
             viewer = Viewer(self.config, self.max_tokens, self.config.reward_scale)
-            views = viewer.groups_on_first(batch.kept, batch.store, shard.ranks)
-            return shard.ranks.agreed(lambda: _from_user_function(self.config.estimator, views))
+            views = viewer.groups_on_first(batch.kept, batch.store, shard.hosts)
+            return shard.hosts.agreed(lambda: _from_user_function(self.config.estimator, views))
         outcomes = self._outcomes(batch.kept)
         if self.config.estimator == "empg":
             assert passes.old_policy is not None

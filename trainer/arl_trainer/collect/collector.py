@@ -1,7 +1,7 @@
 """Rolls out a step's groups, rewards them and filters them."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,15 +9,15 @@ from arl_trainer.algorithms.filters import dynamic_filter, variance_filter
 from arl_trainer.algorithms.plugins import Viewer
 from arl_trainer.collect.feed import TaskFeed
 from arl_trainer.collect.rewards import Rewarder
-from arl_trainer.collect.strata import Strata
+from arl_trainer.collect.strata import Review, Strata
 from arl_trainer.collect.tasks import repeated
 from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core import user_functions
-from arl_trainer.core.episodes import Summary, Trajectory, Turn
+from arl_trainer.core.episodes import Summary, Turn
 from arl_trainer.core.errors import Halt
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.rollouts import Group, RolloutBatch, Rollouts, TrajectoryStore, episodes_of, in_order
+from arl_trainer.core.rollouts import Group, RolloutBatch, Rollouts, TrajectoryStore, episodes_of
 from arl_trainer.core.seeds import derive_seed
 from arl_trainer.core.tokens import ROOT, TokenTree
 from arl_trainer.engines.base import Completion
@@ -27,9 +27,6 @@ from arl_trainer.rollout.scheduler import Sampling
 
 PROBE_TURNS = 8
 PROBE_TOKENS = 8
-
-# Changes a rank's trajectories before they are rewarded.
-Review = Callable[[Sequence[EpisodeSpec], list[Trajectory]], list[Trajectory]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,15 +72,16 @@ class Collector:
     ) -> list[Summary]:
         """Training episodes, with their final rewards."""
         sampling = Sampling(self.rollout.temperature, self.rollout.max_tokens)
+        loops = self.runner.run_across(self.ranks, specs, sampling)
 
-        def work(mine: Sequence[EpisodeSpec]) -> list[Summary]:
-            trajectories = [loop.trajectory() for loop in self.runner.run(mine, sampling)]
+        def finish() -> dict[int, Summary]:
+            trajectories = [loop.trajectory() for loop in loops.values()]
             if review is not None:
-                trajectories = review(mine, trajectories)
+                trajectories = review([specs[place] for place in loops], trajectories)
             rewarded = [self.runner.retries.call(partial(self.rewarder, trajectory)) for trajectory in trajectories]
-            return [store.add(trajectory) for trajectory in rewarded]
+            return dict(zip(loops, map(store.add, rewarded), strict=True))
 
-        return self.runner.across(self.ranks, work, specs)
+        return self.runner.gathered(self.ranks, finish)
 
     def probe(self, step: int, batch: RolloutBatch) -> Rollouts:
         """A few on-policy tokens from each server, on prompts of an off-policy batch."""
@@ -111,7 +109,7 @@ class Collector:
                 summaries[place] = store.add(replace(trajectory, turns=(_with_reply(turn, reply),)))
             return summaries
 
-        return Rollouts(in_order(self.ranks.together(work)), store)
+        return Rollouts(self.runner.gathered(self.ranks, work), store)
 
     def _groups(self, tasks: Sequence[EpisodeSpec], store: TrajectoryStore) -> list[Group]:
         size = self.rollout.group_size
@@ -132,7 +130,7 @@ class Collector:
         kept = [group for group, keeps in zip(groups, verdicts, strict=True) if keeps]
         if kept:
             return kept
-        # The step still needs a batch to measure. That one gives no policy gradient.
+        # The step still needs a batch for its metrics. That one gives no policy gradient.
         masked = tuple(replace(episode, masked=True) for episode in groups[0].episodes)
         return [replace(groups[0], episodes=masked)]
 

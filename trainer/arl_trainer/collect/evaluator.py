@@ -1,6 +1,5 @@
 """Rolls out the test tasks and the validation tasks. A score is over every episode that was asked for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from arl_trainer.collect.collector import require_mostly_whole
@@ -10,7 +9,7 @@ from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core.episodes import Summary, with_losses
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.rollouts import Rollouts, TrajectoryStore
+from arl_trainer.core.rollouts import Rollouts, TrajectoryStore, in_order
 from arl_trainer.rollout.agent_loop import EpisodeSpec
 from arl_trainer.rollout.runner import Runner
 from arl_trainer.rollout.scheduler import Sampling
@@ -49,12 +48,9 @@ class Evaluator:
     def _roll_out(self, specs: list[EpisodeSpec]) -> Rollouts:
         """An episode that fails for good is a loss."""
         store = TrajectoryStore(self.ranks)
-
-        def work(mine: Sequence[EpisodeSpec]) -> list[Summary]:
-            loops = self.runner.run(mine, self.sampling, scored=True)
-            return [store.add(with_strategy_named(loop.spec, loop.trajectory())) for loop in loops]
-
-        episodes = self.runner.across(self.ranks, work, self.prepared(specs))
+        loops = self.runner.run_across(self.ranks, self.prepared(specs), self.sampling, scored=True)
+        own = {place: store.add(with_strategy_named(loop.spec, loop.trajectory())) for place, loop in loops.items()}
+        episodes = in_order(self.ranks.gather(own))
         self.ranks.together(self.runner.scheduler.drop_cache)  # so that training does not depend on when this ran
         failed = [episode for episode in episodes if episode.failed]
         not_the_policys = [episode for episode in failed if not episode.failed_on_action]

@@ -1,14 +1,14 @@
 """Draws a run's tasks, and keeps the test tasks out of training and validation."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from arl_trainer.collect.tasks import TaskSampler
 from arl_trainer.core.errors import Halt
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.rollouts import in_order
 from arl_trainer.rollout.agent_loop import EpisodeSpec
 from arl_trainer.rollout.runner import Runner
-from arl_trainer.rollout.starts import HeldOut, Start
+from arl_trainer.rollout.starts import HeldOut
 
 MOST_DRAWS = 100
 
@@ -41,9 +41,6 @@ class TaskFeed:
     def _without_tests(self, tasks: list[EpisodeSpec]) -> list[EpisodeSpec]:
         if not self.held_out.digests:
             return tasks
-
-        def starts_of(mine: Sequence[EpisodeSpec]) -> list[Start | None]:
-            return [loop.start for loop in self.runner.first_prompts(mine)]
-
-        starts = self.ranks.map(starts_of, tasks, every=self.runner.scheduler.ranks_per_engine)
+        loops = self.runner.run_across(self.ranks, tasks, None)
+        starts = in_order(self.ranks.gather({place: loop.start for place, loop in loops.items()}))
         return [task for task, start in zip(tasks, starts, strict=True) if start not in self.held_out]

@@ -1,14 +1,19 @@
 """Hands the loop each step's batch. With a lag, a later batch is rolled out while the learner trains."""
 
+import threading
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from arl_trainer.collect.collector import Collector
 from arl_trainer.core.rollouts import RolloutBatch
 from arl_trainer.runs.stored_rollouts import load_batches, save_batches
+
+CLOSE_SECONDS = 15  # after an error on this rank alone, its thread may wait for ranks that never come
 
 
 class Prefetcher:
@@ -21,7 +26,6 @@ class Prefetcher:
         self._collector = collector
         self._lag = collector.rollout.lag or 0
         self._ahead: deque[RolloutBatch] = deque()
-        self._thread = ThreadPoolExecutor(1, "rollouts")
         self._running: Future[tuple[RolloutBatch, float]] | None = None
 
     def take(self, step: int) -> RolloutBatch:
@@ -31,7 +35,8 @@ class Prefetcher:
             self._ahead.append(self._collector.batch(step + len(self._ahead)))
         batch = self._ahead[0]  # it stays until it has been trained on, in case the run has to save before that
         probe = self._collector.probe(step, batch)
-        self._running = self._thread.submit(self._timed_batch, step + self._lag)
+        self._running = Future()
+        threading.Thread(target=self._roll_out, args=(step + self._lag, self._running), daemon=True).start()
         return replace(batch, probe=probe)
 
     @property
@@ -58,12 +63,18 @@ class Prefetcher:
             self._ahead = deque(load_batches(checkpoint, self._collector.ranks))
 
     def close(self) -> None:
-        cancelled = self._collector.runner.scheduler.cancelled
-        cancelled.set()
-        self._thread.shutdown()
-        cancelled.clear()
+        if self._running is not None:
+            self._collector.runner.scheduler.cancelled.set()
+            wait([self._running], CLOSE_SECONDS)
 
-    def _timed_batch(self, step: int) -> tuple[RolloutBatch, float]:
+    def _roll_out(self, step: int, result: Future[tuple[RolloutBatch, float]]) -> None:
         began = time.perf_counter()
-        batch = self._collector.batch(step)
-        return batch, time.perf_counter() - began
+        try:
+            device = self._collector.ranks.device
+            if device.type == "cuda":  # each thread starts on the first card, where a user's reward would then run
+                torch.cuda.set_device(device)
+            batch = self._collector.batch(step)
+        except BaseException as error:
+            result.set_exception(error)
+        else:
+            result.set_result((batch, time.perf_counter() - began))

@@ -38,7 +38,8 @@ ASK_JUDGMENT = (
 NO_STRATEGY = "No strategy could be written: its reset failed, or it leaves no room in rollout.max_context."
 _LIST = re.compile(r"\[\s*((?:[0-9]{1,9}\s*,\s*)*[0-9]{1,9})?\s*\]")
 
-_Review = Callable[[Sequence[EpisodeSpec], list[Trajectory]], list[Trajectory]]
+# Changes a rank's trajectories before they are rewarded.
+Review = Callable[[Sequence[EpisodeSpec], list[Trajectory]], list[Trajectory]]
 
 
 class _Strategy(NamedTuple):
@@ -70,7 +71,7 @@ class Strata:
         self,
         tasks: Sequence[EpisodeSpec],
         store: TrajectoryStore,
-        roll_out: Callable[[Sequence[EpisodeSpec], _Review], list[Summary]],
+        roll_out: Callable[[Sequence[EpisodeSpec], Review], list[Summary]],
     ) -> list[Group]:
         """Each task's strategies, and rollout.group_size episodes under each. Every rank calls this together."""
         kept = self.algorithm.strategies
@@ -112,14 +113,16 @@ class Strata:
             alone = Trajectory(task=task.task, turns=(turn,), success=None, ending="terminated", last_observation="")
             return _Strategy(turn.action, store.add(alone))
 
-        def work(mine: Sequence[EpisodeSpec]) -> list[list[_Strategy]]:
-            candidates = self._write(self.runner.first_prompts(mine), written, temperature)
-            return [
-                [strategy(task, turn) for turn in self._most_unlike(turns, kept)]
-                for task, turns in zip(mine, candidates, strict=True)
-            ]
+        loops = self.runner.run_across(self.ranks, tasks, None)
 
-        return self.runner.across(self.ranks, work, tasks)
+        def write() -> dict[int, list[_Strategy]]:
+            candidates = self._write(list(loops.values()), written, temperature)
+            return {
+                place: [strategy(tasks[place], turn) for turn in self._most_unlike(turns, kept)]
+                for place, turns in zip(loops, candidates, strict=True)
+            }
+
+        return self.runner.gathered(self.ranks, write)
 
     def _write(self, loops: Sequence[AgentLoop], count: int, temperature: float) -> list[list[Turn]]:
         """`count` strategies for each episode, or none if it has ended or has no room. The text is a turn's action."""

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import resource
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -71,6 +72,8 @@ class Ranks:
         """The same ranks in a new gloo group. It takes no GPU memory, and may run beside the default group."""
         if self.size == 1:
             return self
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # gloo has a socket for each peer
         group = dist.new_group(backend="gloo", timeout=self.timeout)
         return replace(self, group=cast(dist.ProcessGroup, group))
 
@@ -78,15 +81,17 @@ class Ranks:
         if self.size > 1:
             dist.barrier(self.group)
 
-    def map(
-        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], every: int = 1
-    ) -> list[Result]:
-        """Give one rank in `every` a run of the items, and give all ranks all the results, in the items' order."""
+    def share_of(self, count: int, every: int = 1) -> range:
+        """This rank's run of so many items, where only one rank in `every` takes any."""
         workers = max(1, self.size // every)
         worker, seat = divmod(self.rank, every)
-        start = len(items) * worker // workers
-        stop = len(items) * (worker + 1) // workers
-        mine = items[start:stop] if seat == 0 else []
+        if seat > 0:
+            return range(0)
+        return range(count * worker // workers, count * (worker + 1) // workers)
+
+    def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+        """Give each rank a run of the items, and give all ranks all the results, in the items' order."""
+        mine = [items[place] for place in self.share_of(len(items))]
         parts = self.together(lambda: work(mine))
         return [result for part in parts for result in part]
 
@@ -96,7 +101,11 @@ class Ranks:
 
     def agreed(self, work: Callable[[], Result]) -> Result:
         """The first rank works it out for all, since a user's function may give each another answer."""
-        outcome = _outcome(work) if self.is_first else None
+        try:
+            outcome = _outcome(work) if self.is_first else None
+        except Exception as error:
+            self.share(_FirstRankFailed(f"The first rank failed: {type(error).__name__}"))  # or they would wait
+            raise
         result: Result = _unless_halted(self.share(outcome))
         return result
 
@@ -173,6 +182,13 @@ class Ranks:
         return store
 
 
+ALONE = Ranks(0, 1, torch.device("cpu"))  # for work that a rank does by itself
+
+
+class _FirstRankFailed(Exception):
+    """Unlike a `Halt`, it leaves the run in no state to save."""
+
+
 def _outcome(work: Callable[[], Result]) -> Result | Halt:
     try:
         return work()
@@ -181,7 +197,7 @@ def _outcome(work: Callable[[], Result]) -> Result | Halt:
 
 
 def _unless_halted(outcome: Any) -> Any:
-    if isinstance(outcome, Halt):
+    if isinstance(outcome, Halt | _FirstRankFailed):
         raise outcome
     return outcome
 

@@ -100,7 +100,11 @@ def trained_episodes(groups: Sequence[Group]) -> list[Summary]:
     return episodes_of(groups) + strategies_of(groups)
 
 
+def joined(parts: Iterable[dict[int, Result]]) -> dict[int, Result]:
+    """The ranks' results together, each by its place."""
+    return {place: result for part in parts for place, result in part.items()}
+
+
 def in_order(parts: Iterable[dict[int, Result]]) -> list[Result]:
-    """Join the ranks' results, each given by its place."""
-    joined = {place: result for part in parts for place, result in part.items()}
-    return [joined[place] for place in sorted(joined)]
+    results = joined(parts)
+    return [results[place] for place in sorted(results)]

@@ -24,6 +24,7 @@ class Shard:
     numbers: NDArray[np.int64]  # each turn's number in the step, rising
     step_reply_lengths: NDArray[np.int64]  # of all the step's turns
     ranks: Ranks
+    hosts: Ranks  # the same, for what is too large for a GPU
     reports: bool  # true on one rank of each replica, whose values stand for it
 
     @cached_property

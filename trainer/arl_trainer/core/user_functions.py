@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from arl_envs import user_code
-from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.core.errors import Outage, UsageError, suggest
+from arl_trainer.core.outages import is_outage
 
 _FRAMES_SHOWN = 6
 _LOADER_FILES = (__file__, user_code.__file__, importlib.__file__)
@@ -31,7 +32,8 @@ def call(name: str, argument: Any) -> Any:
     try:
         return function(argument)
     except Exception as error:
-        raise UsageError(f"{name} raised {_describe(error)}") from None
+        kind = Outage if is_outage(error) else UsageError
+        raise kind(f"{name} raised {_describe(error)}") from None
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Size, Tensor
 
+from arl_trainer.core.errors import UsageError
 from arl_trainer.core.tokens import TokenIds
 from arl_trainer.models.adapter import Adapter
 
@@ -54,8 +55,8 @@ class Engine(Protocol):
     def submit(self, request: Request) -> None:
         """Queue one prompt."""
 
-    def poll(self) -> dict[int, Completion]:
-        """Advance, and return the requests that finished by their keys. There may be none."""
+    def poll(self) -> Mapping[int, Completion | UsageError]:
+        """Advance, and return by their keys the requests that finished or failed. There may be none."""
 
     def abort(self, keys: Collection[int]) -> None:
         """Drop these requests. They give no completion, and their keys are free again."""

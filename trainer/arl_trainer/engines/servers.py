@@ -100,12 +100,12 @@ class ServerEngine:
     is_colocated = False
 
     def __init__(self, config: EngineConfig, pretrained: Pretrained, ranks: Ranks) -> None:
-        self._rank = ranks.rank
+        self._ranks = ranks
         self._syncs_weights = ranks.is_first
         self._shapes = pretrained.shapes()
         self._client = Client(config.rollout.urls, config.outage_seconds)
         self._version = 0
-        self._running: dict[int, asyncio.Task[Completion]] = {}
+        self._running: dict[int, asyncio.Task[Completion | UsageError]] = {}
         self._adapter_folder = config.scratch_folder.resolve() / ".adapter"
         self._has_adapter = False
         self._transfer: Transfer = FolderTransfer(self._client, config.scratch_folder / ".weights")
@@ -115,9 +115,9 @@ class ServerEngine:
             self._transfer = NcclTransfer(self._client)
 
     def submit(self, request: Request) -> None:
-        self._running[request.key] = self._client.loop.create_task(self._generate(request))
+        self._running[request.key] = self._client.loop.create_task(self._completion_or_error(request))
 
-    def poll(self) -> dict[int, Completion]:
+    def poll(self) -> dict[int, Completion | UsageError]:
         waiting = asyncio.wait(self._running.values(), timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         self._client.loop.run_until_complete(waiting)
         completions = {key: task.result() for key, task in self._running.items() if task.done()}
@@ -136,6 +136,7 @@ class ServerEngine:
         """The servers share no device with the learner."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
+        self._ranks.barrier()  # every rank has taken its requests back
         # Gathering each tensor is a collective, so every rank goes through all of them, whatever the servers do.
         weights = iter(weights)
         if not self._syncs_weights:
@@ -154,6 +155,7 @@ class ServerEngine:
     def load_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
         if not self._has_adapter:  # an earlier job may have left other weights
             self.load_weights(base, version=version)
+        self._ranks.barrier()
         self._has_adapter = True
         self._version = version
         if self._syncs_weights:
@@ -180,9 +182,15 @@ class ServerEngine:
         self._version = version
         self.drop_cache()
 
+    async def _completion_or_error(self, request: Request) -> Completion | UsageError:
+        try:
+            return await self._generate(request)
+        except UsageError as error:
+            return error
+
     async def _generate(self, request: Request) -> Completion:
         # An episode stays with its cached prefix. The ranks count their keys alike, so each starts at another server.
-        affinity = self._rank + request.key if request.affinity is None else request.affinity
+        affinity = self._ranks.rank + request.key if request.affinity is None else request.affinity
         url = self._client.urls[affinity % len(self._client.urls)]
         body = {"token_ids": request.prompt.tolist(), "sampling_params": request.sampling()}
         if self._has_adapter:

@@ -10,6 +10,7 @@ from typing import Any
 
 import arl_envs
 from arl_envs.errors import SetupError
+from arl_trainer.core.outages import is_outage
 from arl_trainer.env_pool.calls import (
     UNLIMITED,
     Call,
@@ -22,7 +23,6 @@ from arl_trainer.env_pool.calls import (
     Step,
     Traits,
 )
-from arl_trainer.env_pool.outages import is_outage
 from arl_trainer.env_pool.schemas import checked_tools
 
 MOST_TASKS = 2**62

@@ -100,6 +100,7 @@ class Dispatcher:
             numbers=np.array(numbers, np.int64),
             step_reply_lengths=table["reply_tokens"].astype(np.int64),
             ranks=self._ranks,
+            hosts=self._hosts,
             reports=self._reports,
         )
 

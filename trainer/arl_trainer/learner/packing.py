@@ -186,10 +186,15 @@ def _within_budget(entries: Sequence[_Entry], budget: int) -> list[list[_Entry]]
 
 def _forest(entries: Sequence[_Entry]) -> dict[str, NDArray[np.integer]]:
     """The columns of a `MicroBatch`."""
-    tokens, positions, ends = np.empty((3, _new_tokens(entries)), np.int64)
+    tokens = np.empty(_new_tokens(entries), np.int64)
+    positions = np.empty_like(tokens)
+    ends = np.empty_like(tokens)
     path = np.empty(max(entry.input_length for entry in entries), np.int64)  # the offsets of the present branch
-    predictors, labels, places = [], [], []
-    size = depth = 0
+    predictors = []
+    labels = []
+    places = []
+    size = 0
+    depth = 0
     for entry in entries:
         shared = entry.shared
         length = entry.input_length

@@ -3,29 +3,43 @@
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
-from arl_trainer.core.errors import Outage, UsageError
+from arl_trainer.core.errors import Outage
+from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.signals import requested_stop
 from arl_trainer.core.terminal import notify
 from arl_trainer.env_pool.calls import Failure
-from arl_trainer.env_pool.outages import is_outage
 from arl_trainer.env_pool.pool import EnvPool
-from arl_trainer.rollout.agent_loop import AgentLoop
 
 BRIEF_SECONDS = 15.0  # how long an evaluation waits on an error that does not look like an outage
 FIRST_PAUSE = 1.0
 LONGEST_PAUSE = 15.0
 RENEW_SECONDS = 30.0  # how often the workers are replaced again during a wait
-BATCH = 4  # episodes. So few that a worker which wears out lasts through them
+BATCH = 4  # episodes on one rank. So few that a worker which wears out lasts through them
 
-Attempt = Callable[[Sequence[int]], list[AgentLoop]]  # rolls out the episodes at these places
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the retries need to know of one try of an episode."""
+
+    failure: Failure | None
+    has_turns: bool
+    rank: int  # that rolled it out
+
+
+Attempt = Callable[[Sequence[int]], dict[int, Outcome]]  # rolls out the episodes at these places
+Keep = Callable[[Sequence[int]], None]  # makes the latest try of these episodes their result
 Value = TypeVar("Value")
 
 
 class Retries:
+    """Its rules judge a whole list of episodes, so the outcome does not depend on how many ranks share the list."""
+
     def __init__(self, pool: EnvPool, outage_seconds: float, cancelled: threading.Event) -> None:
         self._pool = pool
         self._outage_seconds = outage_seconds
@@ -33,29 +47,34 @@ class Retries:
         self._has_worked = False
         self._lasting: set[tuple[str, bool]] = set()  # errors that outlasted a wait, and whether they hit most episodes
 
-    def run(self, attempt: Attempt, count: int, *, scored: bool = False) -> list[AgentLoop]:
-        """What still fails at the end is returned as it is. `scored` episodes are waited for longer."""
-        results = attempt(range(count))
+    def run(self, attempt: Attempt, keep: Keep, count: int, ranks: Ranks, *, scored: bool) -> None:
+        """Every rank calls this together. What still fails at the end is kept as it is.
+
+        `scored` episodes are waited for longer.
+        """
+        outcomes = attempt(range(count))
+        keep(range(count))
         began = renewed = time.monotonic()
         pause = FIRST_PAUSE
         helped = True  # whether the last round cured anything. The first needs no wait
         lost: set[int] = set()  # for good
-        while failures := _failures(results, lost):
+        while failures := _failures(outcomes, lost):
             if not helped:
-                if not self._wait(list(failures.values()), count, scored, began, pause):
+                seconds = ranks.agreed(partial(self._next_wait, list(failures.values()), count, scored, began, pause))
+                if seconds is None:
                     break
+                ranks.together(partial(self._sleep, seconds))
                 pause = min(2 * pause, LONGEST_PAUSE)
-            if helped or time.monotonic() - renewed > RENEW_SECONDS:
+            if helped or ranks.share(time.monotonic() - renewed > RENEW_SECONDS):
                 self._pool.renew()
                 renewed = time.monotonic()
-            retried = self._retry(attempt, failures, lost)
-            for place, result in retried.items():
-                results[place] = result
-            helped = any(result.failure is None for result in retried.values())
-        whole = [result for result in results if result.turns and not result.failure]
+            retried = self._retry(attempt, outcomes, failures, lost)
+            keep(list(retried))
+            outcomes |= retried
+            helped = any(outcome.failure is None for outcome in retried.values())
+        whole = [outcome for outcome in outcomes.values() if outcome.has_turns and not outcome.failure]
         if 2 * len(whole) > count:
             self._has_worked = True
-        return results
 
     def call(self, function: Callable[[], Value]) -> Value:
         """Wait for an outage in one of the user's own functions too."""
@@ -64,54 +83,54 @@ class Retries:
         while True:
             try:
                 return function()
-            except UsageError as error:
+            except Outage as outage:
                 remaining = deadline - time.monotonic()
-                if not is_outage(error) or remaining <= 0:
+                if remaining <= 0:
                     raise
                 if pause == FIRST_PAUSE:
-                    notify(f"This is retried for up to {self._outage_seconds:g} s: {error}")
+                    notify(f"This is retried for up to {self._outage_seconds:g} s: {outage}")
             self._sleep(min(pause, remaining))
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _wait(self, failures: list[Failure], count: int, scored: bool, began: float, pause: float) -> bool:
-        """Pause before another round, and return True. If these failures have had their time, return False."""
+    def _next_wait(self, failures: list[Failure], count: int, scored: bool, began: float, pause: float) -> float | None:
+        """The seconds before another round, or None if these failures have had their time."""
         hits_most = 2 * len(failures) > count
         patience = self._patience(failures, hits_most, scored)
         remaining = patience - (time.monotonic() - began)
         if remaining <= 0:
             if patience:
                 self._lasting.update((_kind(failure), hits_most) for failure in failures)
-            return False
+            return None
         if pause == FIRST_PAUSE:
             notify(f"{len(failures)} episode(s) fail, and are retried for up to {patience:g} s: {failures[0].message}")
-        self._sleep(min(pause, remaining))
-        return True
+        return min(pause, remaining)
 
-    def _retry(self, attempt: Attempt, failures: dict[int, Failure], lost: set[int]) -> dict[int, AgentLoop]:
+    def _retry(
+        self, attempt: Attempt, outcomes: dict[int, Outcome], failures: dict[int, Failure], lost: set[int]
+    ) -> dict[int, Outcome]:
         """Return the retries that count, and add to `lost` the episodes that get no more."""
-        blameless = [place for place, failure in failures.items() if not failure.may_be_the_policys]
-        retried = _again(attempt, blameless)
-        for places in _suspects_by_kind(failures):
-            cured = self._all_or_none(attempt, places)
+        retried = attempt([place for place, failure in failures.items() if not failure.may_be_the_policys])
+        for first, *others in _suspects_by_kind(failures):
+            cured = self._all_or_none(attempt, first, _batches(others, outcomes))
             if cured is None:
-                lost.update(places)
+                lost.update([first, *others])
             else:
                 retried |= cured
         return retried
 
-    def _all_or_none(self, attempt: Attempt, places: list[int]) -> dict[int, AgentLoop] | None:
+    def _all_or_none(self, attempt: Attempt, first: int, others: list[list[int]]) -> dict[int, Outcome] | None:
         """Retry episodes whose error an action may have caused.
 
         If the first fails again, nothing is cured yet. If it passes but a later one fails, the error comes by chance.
         Keeping the lucky retries would then give the policy a second try, so the result is None.
         """
-        cured = _again(attempt, places[:1])
-        if cured[places[0]].failure:
+        cured = attempt([first])
+        if cured[first].failure:
             return {}
-        for first in range(1, len(places), BATCH):
+        for batch in others:
             self._pool.renew()
-            cured |= _again(attempt, places[first : first + BATCH])
-            if any(result.failure for result in cured.values()):
+            cured |= attempt(batch)
+            if any(outcome.failure for outcome in cured.values()):
                 return None
         return cured
 
@@ -135,12 +154,19 @@ class Retries:
             time.sleep(0.05)
 
 
-def _failures(results: Sequence[AgentLoop], lost: set[int]) -> dict[int, Failure]:
-    return {place: result.failure for place, result in enumerate(results) if result.failure and place not in lost}
+def _failures(outcomes: dict[int, Outcome], lost: set[int]) -> dict[int, Failure]:
+    return {place: outcome.failure for place, outcome in outcomes.items() if outcome.failure and place not in lost}
 
 
-def _again(attempt: Attempt, places: list[int]) -> dict[int, AgentLoop]:
-    return dict(zip(places, attempt(places), strict=True))
+def _batches(places: list[int], outcomes: dict[int, Outcome]) -> list[list[int]]:
+    """Each has up to BATCH episodes of every rank."""
+    batches = defaultdict(list)
+    counts: Counter[int] = Counter()
+    for place in places:
+        rank = outcomes[place].rank
+        batches[counts[rank] // BATCH].append(place)
+        counts[rank] += 1
+    return list(batches.values())
 
 
 def _suspects_by_kind(failures: dict[int, Failure]) -> list[list[int]]:

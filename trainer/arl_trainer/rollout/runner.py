@@ -1,18 +1,20 @@
 """The synchronous way to use the scheduler: start a list of episodes, wait for all, and retry those that fail."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.ranks import ALONE, Ranks
+from arl_trainer.core.rollouts import in_order, joined
 from arl_trainer.core.tokens import TokenIds
 from arl_trainer.engines.base import Completion
 from arl_trainer.env_pool.calls import EnvSpec
 from arl_trainer.rollout.agent_loop import AgentLoop, EpisodeSpec
-from arl_trainer.rollout.retries import Retries
+from arl_trainer.rollout.retries import Outcome, Retries
 from arl_trainer.rollout.scheduler import Policy, Sampling, Scheduler
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -25,18 +27,20 @@ class Runner:
     def num_tasks(self, env: EnvSpec) -> int:
         return self.scheduler.pool.traits(env).num_tasks
 
-    def run(self, specs: Sequence[EpisodeSpec], policy: Policy, *, scored: bool = False) -> list[AgentLoop]:
-        """An episode that fails for good is returned as it is. `scored` ones are retried for longer."""
-        latest = list(specs)
+    def run(self, specs: Sequence[EpisodeSpec], policy: Policy) -> list[AgentLoop]:
+        """On this rank alone. An episode that fails for good is returned as it is."""
+        return list(self._run(ALONE, specs, range(len(specs)), policy, scored=False, leading=nullcontext).values())
 
-        def attempt(places: Sequence[int]) -> list[AgentLoop]:
-            loops = self.run_once([latest[place] for place in places], policy)
-            if isinstance(policy, Sampling):  # a script repeats its replies by itself
-                for place, loop in zip(places, loops, strict=True):
-                    latest[place] = replace(latest[place], replay=loop.replies_to_replay())
-            return loops
+    def run_across(
+        self, ranks: Ranks, specs: Sequence[EpisodeSpec], policy: Policy, *, scored: bool = False
+    ) -> dict[int, AgentLoop]:
+        """Share the episodes among the ranks that lead an engine, and return this rank's by their places.
 
-        return self.retries.run(attempt, len(specs), scored=scored)
+        Every rank calls this together. `scored` episodes are retried for longer.
+        """
+        mine = ranks.share_of(len(specs), every=self.scheduler.ranks_per_engine)
+        leading = self.scheduler.leading if isinstance(policy, Sampling) else nullcontext
+        return self._run(ranks, specs, mine, policy, scored=scored, leading=leading)
 
     def run_once(self, specs: Sequence[EpisodeSpec], policy: Policy) -> list[AgentLoop]:
         return self.scheduler.wait(self.scheduler.start_episodes(specs, policy))
@@ -50,13 +54,44 @@ class Runner:
         pairs = zip(prompts, seeds, strict=True)
         return self.scheduler.wait([self.scheduler.generate(prompt, sampling, seed) for prompt, seed in pairs])
 
-    def across(
-        self, ranks: Ranks, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
-    ) -> list[Result]:
-        """Share work that uses the engine among the ranks that lead one. Every rank gets all the results."""
+    def gathered(self, ranks: Ranks, work: Callable[[], dict[int, Result]]) -> list[Result]:
+        """Each rank does its own work, which may use the engine. All get every result, in the order of the places."""
 
-        def lead_or_follow(mine: Sequence[Item]) -> list[Result]:
+        def lead_or_follow() -> dict[int, Result]:
             with self.scheduler.leading():
-                return work(mine)
+                return work()
 
-        return ranks.map(lead_or_follow, items, every=self.scheduler.ranks_per_engine)
+        return in_order(ranks.together(lead_or_follow))
+
+    def _run(
+        self,
+        ranks: Ranks,
+        specs: Sequence[EpisodeSpec],
+        mine: range,
+        policy: Policy,
+        *,
+        scored: bool,
+        leading: Callable[[], AbstractContextManager[None]],
+    ) -> dict[int, AgentLoop]:
+        next_specs = {place: specs[place] for place in mine}
+        latest: dict[int, AgentLoop] = {}
+        results: dict[int, AgentLoop] = {}
+
+        def attempt_own(places: Sequence[int]) -> dict[int, Outcome]:
+            own = [place for place in places if place in mine]
+            with leading():
+                loops = self.run_once([next_specs[place] for place in own], policy)
+            for place, loop in zip(own, loops, strict=True):
+                latest[place] = loop
+                if isinstance(policy, Sampling):  # a script repeats its replies by itself
+                    next_specs[place] = replace(loop.spec, replay=loop.replies_to_replay())
+            return {place: Outcome(latest[place].failure, bool(latest[place].turns), ranks.rank) for place in own}
+
+        def attempt(places: Sequence[int]) -> dict[int, Outcome]:
+            return joined(ranks.together(partial(attempt_own, places)))
+
+        def keep(places: Sequence[int]) -> None:
+            results.update((place, latest[place]) for place in places if place in mine)
+
+        self.retries.run(attempt, keep, len(specs), ranks, scored=scored)
+        return results

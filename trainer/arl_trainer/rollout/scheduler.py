@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -144,16 +144,18 @@ class Scheduler:
         self._refusals = []
         has_other_work = bool(answers or self._submitted or (self._queued and not self._paused))
         answers += self.pool.answers(block=not has_other_work)
-        replies: dict[int, Completion] = {}
+        replies: dict[int, Completion | UsageError] = {}
         for key, answer in answers:
             if reply := self._observe(key, answer):
                 replies[key] = reply
         replies |= self._poll_engine()
-        for key, reply in replies.items():
-            if key in self._generations:
-                self._generations.pop(key).set_result(reply)
+        for key, result in replies.items():
+            if isinstance(result, UsageError):
+                self._fail(key, result)
+            elif key in self._generations:
+                self._generations.pop(key).set_result(result)
             else:
-                self._act(key, reply)
+                self._act(key, result)
 
     def wait(self, futures: Sequence[Future[Result]]) -> list[Result]:
         """Advance until all of these are done, as a synchronous step does. On an error they are aborted."""
@@ -165,6 +167,7 @@ class Scheduler:
                     if self._paused and self._queued:
                         raise RuntimeError("The scheduler is paused, so its requests would never finish.")
                     self.advance()
+                future.result()  # an error ends the wait at once
         except UsageError:
             self.abort(futures)
             raise
@@ -187,23 +190,29 @@ class Scheduler:
     def sleep(self) -> None:
         """Give the device to the learner until the next weight sync. Servers have their own, and go on."""
         if self._attached.is_colocated:
-            self.pause()
+            self._pause_together()
             self._attached.sleep()
 
     def sync_weights(self, weights: Iterable[tuple[str, Tensor]], *, version: int) -> None:
-        self.pause()
+        self._pause_together()
         self._attached.load_weights(weights, version=version)
         self.resume()
 
     def sync_adapter(self, base: Iterable[tuple[str, Tensor]], adapter: Adapter, *, version: int) -> None:
-        self.pause()
+        self._pause_together()
         self._attached.load_adapter(base, adapter, version=version)
         self.resume()
 
     def drop_cache(self) -> None:
-        self.pause()
+        was_paused = self._paused
+        self._pause_together()
         self._attached.drop_cache()
-        self.resume()
+        self._paused = was_paused
+
+    def _pause_together(self) -> None:
+        """On every rank of the engine, since a leader's abort reaches only followers that are serving it."""
+        with self.leading():
+            self.pause()
 
     @property
     def _attached(self) -> Engine:
@@ -238,6 +247,14 @@ class Scheduler:
         else:
             self.pool.step(Step(key=key, action=action, ask_expert=episode.asks_expert))
 
+    def _fail(self, key: int, error: UsageError) -> None:
+        """Only the client that made the request gets its error."""
+        if key in self._generations:
+            self._generations.pop(key).set_exception(error)
+        else:
+            self.pool.end(key)
+            self._episodes.pop(key).future.set_exception(error)
+
     def _queue(self, key: int, prompt: TokenIds, sampling: Sampling, seed: int, affinity: int | None = None) -> None:
         request = Request(
             key=key,
@@ -250,7 +267,7 @@ class Scheduler:
         )
         self._queued.append(request)
 
-    def _poll_engine(self) -> dict[int, Completion]:
+    def _poll_engine(self) -> Mapping[int, Completion | UsageError]:
         while self._queued and not self._paused:
             request = self._queued.popleft()
             was_aborted = request.key not in self._episodes and request.key not in self._generations

@@ -18,14 +18,15 @@ _OPTIONAL_FIELDS = ("task_type", "score", "env", "strategy")
 def write_episodes(file: Path, rollouts: Rollouts, advantages: Sequence[float], ranks: Ranks) -> None:
     """Every rank calls this. `advantages` has one for each of the first turns, and the later ones show none."""
     first_turns = list(accumulate((len(episode.turns) for episode in rollouts.episodes), initial=0))
-    with _part(file, ranks.rank).open("wb") as part:
-        for place, trajectory in rollouts.held().items():
-            own_advantages = advantages[first_turns[place] : first_turns[place + 1]]
-            part.write(_line(_readable(rollouts.episodes[place], trajectory, own_advantages)))
+    if held := rollouts.held():
+        with _part(file, ranks.rank).open("wb") as part:
+            for place, trajectory in held.items():
+                own_advantages = advantages[first_turns[place] : first_turns[place + 1]]
+                part.write(_line(_readable(rollouts.episodes[place], trajectory, own_advantages)))
     ranks.barrier()
     if ranks.is_first:
         files.write(file, _joined_lines(file, rollouts))
-        for rank in range(ranks.size):
+        for rank in set(map(rollouts.store.holder, rollouts.episodes)):
             _part(file, rank).unlink()
 
 

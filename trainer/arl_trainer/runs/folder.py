@@ -40,7 +40,7 @@ class RunFolder:
         self.model = path / "model"
         self.best = path / "best"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.cloning = Checkpoints(path / "cloning")  # by SFT step, and only while that is unfinished
+        self.sft_checkpoints = Checkpoints(path / "cloning")  # by SFT step, and only while that is unfinished
         self._config = path / CONFIG_FILE
         self._metrics = path / "metrics.jsonl"
         self._findings = path / "guard.jsonl"
@@ -87,7 +87,7 @@ class RunFolder:
         """Make the folder and hold it against a second job."""
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
-            for folder in (self.path, self._episodes, self.checkpoints.folder, self.cloning.folder):
+            for folder in (self.path, self._episodes, self.checkpoints.folder, self.sft_checkpoints.folder):
                 files.tidy(folder)
             if secrets := secrets_as_json(config.model_dump(mode="json")):
                 self._store_secrets(secrets)

@@ -43,7 +43,7 @@ class StepLogger:
     def record_sft(self, step: int, episodes: Sequence[Summary], stats: UpdateStats) -> None:
         self._metrics["sft/loss"] = stats.losses[0]
         self._report_failures(episodes)
-        self._log.cloned(step, self.config.sft.steps, stats.losses[0])
+        self._log.sft_stepped(step, self.config.sft.steps, stats.losses[0])
 
     def record_training(
         self, step: int, batch: RolloutBatch, shard: Shard, passes: Passes, inputs: LossInputs, stats: UpdateStats

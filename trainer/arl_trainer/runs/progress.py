@@ -36,7 +36,7 @@ class Log:
     def phase(self, name: str) -> None:
         """Only a live view shows what is running now."""
 
-    def cloned(self, step: int, steps: int, loss: float) -> None:
+    def sft_stepped(self, step: int, steps: int, loss: float) -> None:
         self.say(f"clone {step}/{steps}  loss {loss:.3f}")
 
     def stepped(self, step: int, steps: int, metrics: dict[str, float]) -> None:
@@ -72,7 +72,7 @@ class LiveView(Log):
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
 
-    def cloned(self, step: int, steps: int, loss: float) -> None:
+    def sft_stepped(self, step: int, steps: int, loss: float) -> None:
         self._bar.update(self._task, completed=step, total=steps)
         self._show(f"loss {loss:.3f}")
 

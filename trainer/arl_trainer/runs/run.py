@@ -110,16 +110,16 @@ class Run(StepLogger):
 
     def restore_sft(self, trained: Trained) -> int:
         """How many SFT steps a stopped run had taken. Settings may change before RL, and then it starts again."""
-        cloning = self._folder.cloning
+        saved = self._folder.sft_checkpoints
 
         def usable() -> list[int]:
-            step = cloning.newest()
-            if step is not None and differences(cloning.config(step), self.config, FIXED_KEYS):
-                aside = self._folder.set_aside(cloning.folder)
+            step = saved.newest()
+            if step is not None and differences(saved.config(step), self.config, FIXED_KEYS):
+                aside = self._folder.set_aside(saved.folder)
                 self._log.say(f"Cloning starts again, as settings have changed. See {aside}")
-            return cloning.steps()
+            return saved.steps()
 
-        step, _ = load_newest(cloning, self._ranks.agreed(usable), trained.load, self._ranks)
+        step, _ = load_newest(saved, self._ranks.agreed(usable), trained.load, self._ranks)
         if step is not None:
             self._log.say(f"Resuming after cloning step {step}.")
         return step or 0
@@ -129,10 +129,10 @@ class Run(StepLogger):
         stop = self._signal_stop(f"cloning step {step}")
         if stop is None and halt is None:
             return
-        self._folder.cloning.folder.mkdir(exist_ok=True)
-        self._save(step, trained, self._folder.cloning)
+        self._folder.sft_checkpoints.folder.mkdir(exist_ok=True)
+        self._save(step, trained, self._folder.sft_checkpoints)
         if self._ranks.is_first:
-            self._folder.cloning.prune(1, None)
+            self._folder.sft_checkpoints.prune(1, None)
         raise stop or UsageError(f"{halt}\nSaved cloning step {step}. The same command resumes.")
 
     def evaluates(self, step: int) -> bool:
@@ -347,9 +347,9 @@ class Run(StepLogger):
             trained.save(folder)
             self._ranks.barrier()
             checkpoints.commit(step, self.config, self._inputs, self._ranks)
-        cloning = self._folder.cloning
-        if self._ranks.is_first and checkpoints is not cloning and cloning.folder.exists():
-            files.remove(cloning.folder)
+        saved = self._folder.sft_checkpoints
+        if self._ranks.is_first and checkpoints is not saved and saved.folder.exists():
+            files.remove(saved.folder)
 
     @contextmanager
     def _staged(self, folder: Path) -> Iterator[Path]:

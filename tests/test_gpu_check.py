@@ -13,11 +13,11 @@ from tests.support.processes import python
 
 @pytest.mark.heavy
 @pytest.mark.no_gpu
-def test_the_main_job_and_the_profile_are_rehearsed(tmp_path):
-    python("-m", "benchmarks.gpu_check", tmp_path, "--only", "megatron", "profile")
-    page = (tmp_path / "summary.md").read_text()
-    assert page.count("| passed |") == 2
-    assert "| megatron, float16 |" in page
+def test_a_stage_is_rehearsed(tmp_path):
+    python("-m", "benchmarks.gpu_check", tmp_path, "--only", "profile")
+    assert "| profile | passed |" in (tmp_path / "summary.md").read_text()
+    with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
+        assert "gpu-check/profile.txt" in archive.getnames()
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ def running(process):
         return False
 
 
+@pytest.mark.slow
 def test_splits_scores_and_text_are_the_packages(env):
     from scienceworld import ScienceWorldEnv
 

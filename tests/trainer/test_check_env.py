@@ -8,6 +8,8 @@ import pytest
 from arl_trainer.cli import main
 from arl_trainer.evaluation import inspection
 
+pytestmark = pytest.mark.heavy
+
 SOUND = """\
 import os, random, time
 import gymnasium
@@ -45,7 +47,6 @@ def check(tmp_path, capsys, change=("", ""), *flags):
     return status, "".join(capsys.readouterr())
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -92,7 +93,6 @@ def test_options_reach_the_constructor(tmp_path, capsys):
     assert "Did you mean 'word'" in check(tmp_path, capsys, ("", ""), "--env.options.wrd=1")[1]
 
 
-@pytest.mark.heavy
 def test_a_sound_environment_passes_without_torch(tmp_path):
     (tmp_path / "mine.py").write_text(SOUND)
     code = "import sys, arl_trainer.cli; arl_trainer.cli.main(sys.argv[1:]); assert 'torch' not in sys.modules"

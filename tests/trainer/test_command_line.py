@@ -15,6 +15,8 @@ from tests.support.environments import Quiz, train_quiz
 from tests.support.processes import environment
 from tests.support.runs import flags
 
+pytestmark = pytest.mark.heavy
+
 DRAGON = "examples/dragon.py:Dragon"
 
 
@@ -38,13 +40,11 @@ def test_a_closed_pipe_ends_a_command_quietly(closed_pipe, words):
     assert result.returncode in (0, 141)
 
 
-@pytest.mark.heavy
 def test_a_closed_pipe_ends_training_after_a_save(closed_pipe, tiny_model, tmp_path):
     result = arl("train", "quickstart", *flags(tiny_model, tmp_path, sft__steps=0), stdout=closed_pipe)
     assert (result.returncode, RunFolder(tmp_path).checkpoints.steps()) == (141, [0]), result.stderr
 
 
-@pytest.mark.heavy
 def test_play_takes_a_byte_that_is_not_utf8():
     result = arl("play", DRAGON, input=b"caf\xe9\n", stdout=subprocess.PIPE)
     assert (result.returncode, "caf\ufffd" in result.stdout.decode()) == (0, True), result.stderr
@@ -92,6 +92,7 @@ def test_a_size_that_no_machine_holds_is_refused(flag):
         main(["train", "quickstart", flag])
 
 
+@pytest.mark.slow
 def test_a_very_long_time_limit_is_none(tiny_model, tmp_path):
     limits = {"env__timeout": 1e300, "run__outage_seconds": 1e300, "run__timeout_minutes": 2**31 - 1}
     train_quiz(tiny_model, tmp_path / "set", run__steps=0, env__workers=1, **limits)

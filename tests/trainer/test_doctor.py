@@ -102,6 +102,8 @@ def test_a_smoke_test_notices_a_checkpoint_that_loads_nothing(cloned, tmp_path, 
 
 def test_a_smoke_test_shows_an_engine_with_stale_weights(cloned, tmp_path, capsys, monkeypatch):
     real = Components.sync_weights
-    monkeypatch.setattr(Components, "sync_weights", lambda parts, version: version or real(parts, version))
+    monkeypatch.setattr(
+        Components, "sync_weights", lambda parts, version: parts.scheduler.resume() if version else real(parts, version)
+    )
     main(["train", "quickstart", "--smoke", *flags(cloned, tmp_path / "run", learner__lora_rank=4)])
     assert float(re.search(r"logprob_gap +([^,]+), after", capsys.readouterr().out)[1]) > 1e-3

@@ -19,6 +19,8 @@ from arl_trainer.training import components
 from tests.support.processes import python, torchrun
 from tests.support.runs import episodes, final_weights, flags, metrics, train
 
+pytestmark = pytest.mark.heavy
+
 
 class Typed(gymnasium.Env):
     """Whatever the reply, odd tasks are won in two turns and even ones lost in one."""
@@ -205,7 +207,6 @@ main(["eval", sys.argv[1], "--weights", "latest"])
 """
 
 
-@pytest.mark.heavy
 @pytest.mark.megatron
 @pytest.mark.no_gpu
 def test_a_tensor_parallel_checkpoint_is_read_by_one_process(tiny_model, tmp_path):

@@ -10,6 +10,8 @@ from tests.envs.repository import instance_writer
 from tests.support.cases import DATA, needs_data
 from tests.support.runs import episodes, final_weights, metrics, train
 
+pytestmark = pytest.mark.heavy
+
 WORKER = {"env__workers": 1, "env__episodes_per_worker": 1}  # one process, and so one JVM or one grader
 # Each one's settings, and text that all its first observations have.
 CASES = {

@@ -14,6 +14,8 @@ from tests.support.runs import episodes, metrics
 from tests.support.tiny import save_tiny_model
 from tests.trainer.test_tools import template
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[2]
 SMALL = ["--run.steps=2", "--rollout.tasks=2", "--rollout.group_size=2", "--eval.episodes=2", "--sft.steps=1"]
 CELL = """
@@ -33,7 +35,6 @@ def in_the_root(monkeypatch):
     monkeypatch.chdir(ROOT)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["examples/dragon.py:Dragon", "examples/digits.py:Digits"])
 def test_an_example_has_no_fault(name, capsys):
     main(["check-env", name, "--tasks", "4"])
@@ -44,7 +45,6 @@ def test_the_text_game_is_short():
     assert len((ROOT / "examples/dragon.py").read_text().splitlines()) < 30
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["dragon", "digits"])
 def test_an_example_trains(name, tmp_path):
     model = save_tiny_model(tmp_path / "model", template=template("qwen2_5"))

@@ -13,6 +13,7 @@ from tests.support.runs import flags, metrics, train
 pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
 
 GPU_RECIPES = [name for name in recipes() if name.startswith(("single_", "cluster_"))]
+ONE_FOR_EACH_LEARNER = ("single_24gb", "cluster_b200x16_fp8")
 PLAIN_FORWARD, PLAIN_BACKWARD, FP8_FORWARD, FP8_BACKWARD = [False, False], [False, True], [True, False], [True, True]
 H100_FP8 = (
     "--learner.fp8=blockwise",
@@ -42,7 +43,10 @@ def step(on_fake_gpu, scratch, recipe, *changes):
     return findings
 
 
-@pytest.mark.parametrize("recipe", GPU_RECIPES)
+@pytest.mark.parametrize(
+    "recipe",
+    [name if name in ONE_FOR_EACH_LEARNER else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES],
+)
 def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_gpu, tmp_path, recipe):
     lone_update = recipe.endswith("bf16")
     findings = step(on_fake_gpu, tmp_path, recipe, *[] if lone_update else ["--algorithm.minibatches=2"])
@@ -55,6 +59,7 @@ def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_
         assert findings["products"] == [PLAIN_FORWARD, PLAIN_BACKWARD]
 
 
+@pytest.mark.slow
 def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
     changes = *H100_FP8, "--learner.attention=cudnn", "--algorithm.minibatches=1"
     findings = step(on_fake_gpu, tmp_path, "cluster_h100x8", *changes)
@@ -80,6 +85,7 @@ def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path
         assert line["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_the_fake_card_refuses_what_a_real_one_would(on_fake_gpu):
     assert "checked" in on_fake_gpu("tests.trainer.fake_gpu_check").stdout
 

@@ -15,6 +15,8 @@ from tests.support.cases import ROOT
 from tests.support.environments import Quiz, train_quiz
 from tests.support.runs import metrics, train
 
+pytestmark = pytest.mark.heavy
+
 
 def recorded(*, collapsed):
     for line in (ROOT / "tests" / "data" / "guard_runs.jsonl").read_text().splitlines():

@@ -26,6 +26,8 @@ from tests.trainer.learner_contract import (
     weights_of,
 )
 
+pytestmark = pytest.mark.heavy
+
 LEAN = {"recompute": True, "offload": True}
 
 
@@ -112,7 +114,6 @@ def test_flash_attention_gets_each_sequences_bounds(ranks, tiny_model, tmp_path,
     check_contract(ranks, tiny_model, tmp_path, {"attention": "flash"}, {})
 
 
-@pytest.mark.heavy
 def test_ligers_layers_give_the_same_update(tiny_model):
     """In a process of its own, since Liger patches Transformers."""
     interpreted = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
@@ -138,34 +139,34 @@ def test_an_export_in_shards_loads_back_exactly(tmp_path, monkeypatch, tied):
     )
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 @pytest.mark.megatron
-def test_four_ranks_keep_the_contract_and_resume_in_another_layout(tmp_path, tiny_model):
-    run_contract(4, tmp_path, (tiny_model, megatron(2, 2, **LEAN), megatron(1, 1)), (tiny_model, {"fsdp": True}, {}))
+def test_two_ranks_keep_the_contract_and_resume_in_another_layout(tmp_path, tiny_model):
+    qwen2 = save_tiny_model(tmp_path / "qwen2", "qwen2", tie_word_embeddings=False)
+    llama = save_tiny_model(tmp_path / "llama", "llama", rope_parameters=LLAMA3_ROPE, num_key_value_heads=4)
+    run_contract(
+        2,
+        tmp_path,
+        (tiny_model, megatron(2, 1, **LEAN), megatron(1, 1)),
+        (qwen2, megatron(1, 2), megatron(2, 1)),
+        (llama, megatron(1, 1), megatron(1, 1)),
+        (tiny_model, {"fsdp": True}, {}),
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.no_gpu
-def test_other_families_keep_it_in_other_layouts(tmp_path):
+def test_four_ranks_keep_it_too(tmp_path, tiny_model):
     qwen2 = save_tiny_model(tmp_path / "qwen2", "qwen2", tie_word_embeddings=False)
     llama = save_tiny_model(tmp_path / "llama", "llama", rope_parameters=LLAMA3_ROPE, num_key_value_heads=4)
     run_contract(
         4,
         tmp_path,
+        (tiny_model, megatron(2, 2, **LEAN), megatron(1, 1)),
         (qwen2, megatron(1, 2), megatron(2, 1)),
         (llama, megatron(4, 1), megatron(4, 1)),  # the last vocabulary shard is all padding
         (qwen2, {}, LEAN | {"fsdp": True}),
     )
-
-
-@pytest.mark.heavy
-@pytest.mark.no_gpu
-@pytest.mark.megatron
-def test_megatron_keeps_the_contract_for_each_family(tmp_path):
-    qwen2 = save_tiny_model(tmp_path / "qwen2", "qwen2", tie_word_embeddings=False)
-    llama = save_tiny_model(tmp_path / "llama", "llama", rope_parameters=LLAMA3_ROPE, num_key_value_heads=4)
-    run_contract(1, tmp_path, (qwen2, megatron(1, 1), megatron(1, 1)), (llama, megatron(1, 1), megatron(1, 1)))
 
 
 @pytest.mark.gpu

@@ -24,13 +24,9 @@ def run_cases(ranks, scratch, cases):
 PADDED = {"tp": 1, "pp": 2, "tied": True}  # DP 3 pads each bucket to a multiple of 384
 
 
-def test_a_resume_is_exact_where_buckets_are_padded(tmp_path):
-    run_cases(6, tmp_path, [PADDED | {"dtype": "float32"}])
-
-
 @pytest.mark.slow
-def test_a_resume_is_exact_in_16_bits_and_after_a_repair(tmp_path):
-    cases = [{"tp": 2, "pp": 3, "tied": True, "dtype": "float16"}]
+def test_a_resume_is_exact_where_buckets_are_padded(tmp_path):
+    cases = [PADDED | {"dtype": "float32"}, {"tp": 2, "pp": 3, "tied": True, "dtype": "float16"}]
     if version("megatron-core").startswith("0.16."):  # later ones cannot write the fault
         cases.append(PADDED | {"dtype": "bfloat16", "shifted": True})
     run_cases(6, tmp_path, cases)

@@ -8,6 +8,8 @@ from arl_trainer.config.presets import PRESETS
 from arl_trainer.learner.dispatch import Dispatcher
 from tests.support.runs import assert_same_run, episodes, final_weights, flags, metrics, train
 
+pytestmark = pytest.mark.heavy
+
 SHORT_STRATEGIES = {"algorithm__strategies": 2, "algorithm__candidates": 2, "algorithm__strategy_tokens": 2}
 
 

@@ -22,6 +22,8 @@ from tests.support.environments import Quiz, train_quiz
 from tests.support.processes import free_port, torchrun
 from tests.support.runs import assert_same_run, flags, metrics, train
 
+pytestmark = pytest.mark.heavy
+
 SETTINGS = {"run__steps": 4, "eval__every": 2, "learner__lr": 1e-4}
 
 
@@ -117,7 +119,6 @@ def reward(episode):
 """
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_an_error_on_one_rank_saves_all(tiny_model, tmp_path):
     run = tmp_path / "run"

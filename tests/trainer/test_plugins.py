@@ -14,6 +14,8 @@ from tests.support.runs import assert_same_run, episodes, metrics, train
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 from tests.trainer.test_methods import refusal
 
+pytestmark = pytest.mark.heavy
+
 OWN = """
 def ups(episode):
     return [float(turn.action == "up") for turn in episode.turns]

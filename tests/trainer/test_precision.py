@@ -25,6 +25,8 @@ from tests.support.tiny import save_tiny_model
 from tests.trainer.float16_check import FAINT, check_update, first_update
 from tests.trainer.learner_contract import learner_for, nudge
 
+pytestmark = pytest.mark.heavy
+
 SAMPO = LossConfig(objective="gspo", clip_low=0.003, clip_high=0.004)
 HALF = {"model__dtype": "float16", "algorithm__minibatches": 2, "sft__steps": 2, "sft__lr": 1e-3}
 
@@ -34,9 +36,9 @@ def test_a_float16_update_matches_float32s(ranks, tiny_model, layout):
     check_update(ranks, tiny_model, layout)
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 @pytest.mark.megatron
+@pytest.mark.slow
 def test_a_float16_update_matches_float32s_on_two_ranks(tiny_model):
     layouts = [{"backend": "megatron", **more} for more in ({}, {"tp": 2}, {"pp": 2})] + [{"fsdp": True}]
     output = torchrun(2, "-m", "tests.trainer.float16_check", tiny_model, *map(json.dumps, layouts)).stdout

@@ -27,19 +27,15 @@ def assert_same_first_gradient(got, want, start):
 SHARED_ENGINE = {"rollout__tp": 2, "rollout__sleep": True, "learner__offload": True}
 
 
-@pytest.fixture(scope="module")
-def with_vllm(cloned, tmp_path_factory):
-    """Returns the folder of all runs, and a run's flags. The run "one" is there already."""
-    folder = tmp_path_factory.mktemp("layouts")
+@pytest.fixture
+def with_vllm(cloned, tmp_path):
+    """Gives a run's flags."""
 
     def settings(name, tp=1, pp=1, **changes):
         layout = {"learner__backend": "megatron", "learner__tp": tp, "learner__pp": pp, "run__steps": 1}
-        return flags(cloned, folder / name, rollout__engine="vllm", **LINEAR_STEP | layout | changes)
+        return flags(cloned, tmp_path / name, rollout__engine="vllm", **LINEAR_STEP | layout | changes)
 
-    lora = {"learner__backend": "transformers", "learner__lora_rank": 4}
-    one_process = settings("one", learner__backend="transformers"), settings("megatron")
-    launch(1, *one_process, settings("lora", **lora), settings("lora", **lora, run__steps=3))
-    return folder, settings
+    return settings
 
 
 def launch(ranks, *runs):
@@ -54,23 +50,25 @@ def assert_resumed_with_fresh_weights(run):
 
 
 @pytest.mark.megatron
-def test_megatron_and_vllm_give_one_gradient_on_one_rank_and_on_two(with_vllm, cloned):
-    folder, settings = with_vllm
+def test_megatron_and_vllm_give_the_transformers_learners_gradient(with_vllm, cloned, tmp_path):
     layouts = {"dp2": (1, 1), "tp2": (2, 1), "pp2": (1, 2)}
-    launch(2, *(settings(name, tp, pp, **SHARED_ENGINE) for name, (tp, pp) in layouts.items()))
-    for name in ("megatron", *layouts):
-        assert_same_first_gradient(folder / name, folder / "one", cloned)
-    assert_resumed_with_fresh_weights(folder / "lora")
+    runs = [with_vllm(name, tp, pp, **SHARED_ENGINE) for name, (tp, pp) in layouts.items()]
+    launch(2, with_vllm("plain", learner__backend="transformers", **SHARED_ENGINE), *runs)
+    for name in layouts:
+        assert_same_first_gradient(tmp_path / name, tmp_path / "plain", cloned)
 
 
 @pytest.mark.slow
-def test_four_ranks_give_that_gradient_too_and_resume_on_two(with_vllm, cloned):
-    folder, settings = with_vllm
-    launch(4, settings("tp2-dp2", 2, **SHARED_ENGINE), settings("tp2-pp2", 2, 2, **SHARED_ENGINE))
-    for name in ("tp2-dp2", "tp2-pp2"):
-        assert_same_first_gradient(folder / name, folder / "one", cloned)
-    torchrun(2, "tests/cpu_launch.py", "quickstart", *settings("tp2-pp2", 1, 2, run__steps=3))
-    assert_resumed_with_fresh_weights(folder / "tp2-pp2")
+def test_one_rank_and_four_give_one_gradient_and_resume(with_vllm, cloned, tmp_path):
+    lora = {"learner__backend": "transformers", "learner__lora_rank": 4}
+    one_process = with_vllm("one", learner__backend="transformers"), with_vllm("megatron")
+    launch(1, *one_process, with_vllm("lora", **lora), with_vllm("lora", **lora, run__steps=3))
+    launch(4, with_vllm("tp2-dp2", 2, **SHARED_ENGINE), with_vllm("tp2-pp2", 2, 2, **SHARED_ENGINE))
+    for name in ("megatron", "tp2-dp2", "tp2-pp2"):
+        assert_same_first_gradient(tmp_path / name, tmp_path / "one", cloned)
+    torchrun(2, "tests/cpu_launch.py", "quickstart", *with_vllm("tp2-pp2", 1, 2, run__steps=3))
+    for name in ("tp2-pp2", "lora"):
+        assert_resumed_with_fresh_weights(tmp_path / name)
 
 
 OWN_CODE = '''

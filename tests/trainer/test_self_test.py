@@ -12,6 +12,8 @@ from arl_trainer.launch import self_test
 from tests.support.runs import resolved, train
 from tests.support.tiny import FAMILIES, save_tiny_model
 
+pytestmark = pytest.mark.heavy
+
 DEVICE = Ranks.from_environment().device
 
 

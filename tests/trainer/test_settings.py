@@ -6,6 +6,8 @@ from arl_trainer.config.schema import KEYS
 from arl_trainer.core.formats import FREE_KEYS
 from tests.support.runs import final_weights, train
 
+pytestmark = pytest.mark.heavy
+
 BASE = {
     "algorithm.preset": "gigpo",
     "algorithm.minibatches": 4,

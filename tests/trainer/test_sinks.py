@@ -11,6 +11,8 @@ from arl_trainer.core.errors import UsageError
 from arl_trainer.runs import sinks
 from arl_trainer.runs.sinks import check_sinks, open_sinks
 
+pytestmark = pytest.mark.heavy
+
 CONFIG = {"learner": {"lr": 0.5}}
 
 
@@ -34,7 +36,6 @@ def log_a_rollback_and_a_resume(name, folder):
     assert said == [f"The {name} sink writes to {folder / name}"] * 2
 
 
-@pytest.mark.heavy
 def test_tensorboard_shows_the_last_try_of_each_step(tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
@@ -62,7 +63,6 @@ def wandb_records(path):
             whole = b""
 
 
-@pytest.mark.heavy
 def test_wandb_keeps_repeated_steps_in_one_run(tmp_path):
     log_a_rollback_and_a_resume("wandb", tmp_path)
     records = [record for path in sorted(tmp_path.glob("wandb/offline-*/*.wandb")) for record in wandb_records(path)]

@@ -15,6 +15,8 @@ from tests.support.cases import ROOT
 from tests.support.processes import environment, free_port, wait_until
 from tests.support.runs import flags, metrics
 
+pytestmark = pytest.mark.heavy
+
 RECORD = """
 import json, os, signal, subprocess, sys, time
 name, arguments = os.path.basename(sys.argv[0]), sys.argv[1:]
@@ -168,7 +170,6 @@ def test_a_mistake_starts_nothing(cluster, arguments, variables, message):
     assert not cluster.calls()
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_the_real_torchrun_lets_the_trainer_save_before_the_requeue(cluster, cloned):
     (cluster.bin / "torchrun").unlink()

@@ -13,6 +13,8 @@ from arl_trainer.runs.run import Run
 from tests.support.processes import free_port, launcher, started, wait_until
 from tests.support.runs import assert_same_run, flags, metrics, train
 
+pytestmark = pytest.mark.heavy
+
 SETTINGS = {"run__steps": 12, "sft__steps": 1, "checkpoint__every": 2, "eval__every": 3, "algorithm__minibatches": 2}
 SETTINGS |= {"rollout__tasks": 2, "eval__episodes": 4}
 
@@ -73,7 +75,6 @@ def test_a_full_disk_loses_no_checkpoint(cloned, unbroken, tmp_path, capsys):
     assert_same_run(train(cloned, tmp_path, **SETTINGS), unbroken)
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_a_run_killed_twice_ends_as_an_unbroken_one(cloned, unbroken, tmp_path):
     chance, folder = random.Random(0), tmp_path / "run"
@@ -104,7 +105,6 @@ def on_two_nodes(model, folder, steps, act):
         return first.wait(300), second.wait(300)
 
 
-@pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_two_nodes_train_together_and_one_nodes_signal_saves_both(cloned, tmp_path):
     folder = tmp_path / "run"

@@ -23,6 +23,8 @@ from tests.support.processes import environment
 from tests.support.runs import assert_same_run, final_weights, flags, metrics, train
 from tests.support.tiny import save_tiny_model
 
+pytestmark = pytest.mark.heavy
+
 
 def test_the_run_folder(tiny_model, tmp_path, capsys):
     train(tiny_model, tmp_path, run__steps=5, eval__every=3, checkpoint__every=2, checkpoint__keep=2)
@@ -174,7 +176,6 @@ def test_training_never_calls_the_models_own_head(tiny_model, tmp_path, monkeypa
     assert len(metrics(train(tiny_model, tmp_path, algorithm__minibatches=2))) == 3
 
 
-@pytest.mark.heavy
 def test_a_terminal_gets_a_live_view(tiny_model, tmp_path):
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "trainer.main", "quickstart", *flags(tiny_model, tmp_path)]

@@ -18,6 +18,8 @@ from tests.support.tiny import save_tiny_model, tiny_model
 from tests.trainer.learner_contract import make_turns
 from tests.trainer.odd_models import ODD
 
+pytestmark = pytest.mark.heavy
+
 # Runs of one id, so that prefixes are shared often, and nodes are both tiny and long.
 runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 7, 60])), min_size=1, max_size=4)
 ids = runs.map(lambda pairs: [token for token, count in pairs for _ in range(count)])

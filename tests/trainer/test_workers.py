@@ -7,6 +7,8 @@ from arl_trainer.collect.tasks import repeated
 from tests.support.rollouts import Scripted, one_task, roll_out, runner_for
 from tests.support.runs import episodes, metrics, resolved, train
 
+pytestmark = pytest.mark.heavy
+
 FRAGILE = '''
 import os, subprocess, time
 import gymnasium

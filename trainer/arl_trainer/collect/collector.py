@@ -14,13 +14,11 @@ from arl_trainer.collect.tasks import repeated
 from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core import user_functions
-from arl_trainer.core.episodes import Summary, Turn
+from arl_trainer.core.episodes import Summary
 from arl_trainer.core.errors import Halt
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.rollouts import Group, RolloutBatch, Rollouts, TrajectoryStore, episodes_of
 from arl_trainer.core.seeds import derive_seed
-from arl_trainer.core.tokens import ROOT, TokenTree
-from arl_trainer.engines.base import Completion
 from arl_trainer.rollout.agent_loop import EpisodeSpec
 from arl_trainer.rollout.runner import Runner
 from arl_trainer.rollout.scheduler import Sampling
@@ -106,7 +104,8 @@ class Collector:
             summaries = {}
             for place, reply in zip(held, scheduler.wait(futures), strict=True):
                 trajectory, turn = held[place]
-                summaries[place] = store.add(replace(trajectory, turns=(_with_reply(turn, reply),)))
+                probed = replace(turn, tokens=reply.as_lone_turn(turn.tokens.prompt))
+                summaries[place] = store.add(replace(trajectory, turns=(probed,)))
             return summaries
 
         return Rollouts(self.runner.gathered(self.ranks, work), store)
@@ -154,9 +153,3 @@ def _without_failures(group: Group) -> Group:
     left = sorted(set(followed))
     strategies = tuple(group.strategies[number] for number in left)
     return Group(episodes, strategies, tuple(left.index(number) for number in followed))
-
-
-def _with_reply(turn: Turn, reply: Completion) -> Turn:
-    tree = TokenTree()
-    prompt_node = tree.add(ROOT, turn.tokens.prompt)
-    return replace(turn, tokens=tree.add_reply(prompt_node, reply.tokens, reply.logprobs, reply.version))

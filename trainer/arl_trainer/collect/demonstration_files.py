@@ -35,8 +35,7 @@ class DemonstrationFile:
         self._scheduler = runner.scheduler
         # The environment's instructions come from its first task.
         (self._example,) = runner.first_prompts([sampler.training_sources(0)[0].episode(0, 0)])
-        if self._example.failure:
-            raise UsageError(f"The environment fails on task 0:\n{self._example.failure.message}")
+        self._example.raise_if_failed()
         episodes: dict[str | int, list[_Move]] = {}
         with _as_usage_error():
             for number, row in enumerate(read_table(Path(config.data or "").expanduser())):

@@ -22,7 +22,7 @@ from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.rollouts import Group, TrajectoryStore
 from arl_trainer.core.seeds import derive_seed
-from arl_trainer.core.tokens import ROOT, TokenIds, TokenTree
+from arl_trainer.core.tokens import TokenIds
 from arl_trainer.engines.base import Completion
 from arl_trainer.rollout.agent_loop import AgentLoop, EpisodeSpec
 from arl_trainer.rollout.replies import parse_reply
@@ -197,9 +197,8 @@ class Strata:
     def _strategy_turn(self, loop: AgentLoop, prompt: TokenIds, reply: Completion) -> Turn:
         strategy = self._said(reply)
         cut_off = reply.tokens[-1] not in self.runner.chat.stop_ids
-        tree = TokenTree()
         return Turn(
-            tokens=tree.add_reply(tree.add(ROOT, prompt), reply.tokens, reply.logprobs, reply.version),
+            tokens=reply.as_lone_turn(prompt),
             observation=loop.seen.text,
             state=loop.seen.state,
             text=self.runner.chat.decode_reply(reply.tokens),

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Size, Tensor
 
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.tokens import TokenIds
+from arl_trainer.core.tokens import ROOT, TokenIds, TokenTree, TurnTokens
 from arl_trainer.models.adapter import Adapter
 
 
@@ -44,6 +44,11 @@ class Completion:
     def written(cls, tokens: Sequence[int]) -> "Completion":
         """A reply that no engine sampled, such as a demonstration's."""
         return cls(tokens=tuple(tokens), logprobs=(0.0,) * len(tokens), version=0)
+
+    def as_lone_turn(self, prompt: TokenIds) -> TurnTokens:
+        """With its prompt, in a tree of their own."""
+        tree = TokenTree()
+        return tree.add_reply(tree.add(ROOT, prompt), self.tokens, self.logprobs, self.version)
 
 
 class Engine(Protocol):

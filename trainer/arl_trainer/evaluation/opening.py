@@ -64,5 +64,4 @@ def _megatron_can_run() -> bool:
 
 def _check_first_task(evaluator: Evaluator, runner: Runner) -> None:
     (loop,) = runner.first_prompts(evaluator.tasks.test()[:1])
-    if loop.failure:
-        raise UsageError(f"The environment fails on task {loop.spec.task}:\n{loop.failure.message}")
+    loop.raise_if_failed()

@@ -169,8 +169,7 @@ def check_tasks(config: Config, runner: Runner, ranks: Ranks) -> HeldOut:
     sources = dict.fromkeys(sampler.every_source())
     loops = runner.first_prompts([source.episode(0, 0) for source in sources])
     for loop in loops:
-        if loop.failure:
-            raise UsageError(f"The environment fails on task {loop.spec.task}:\n{loop.failure.message}")
+        loop.raise_if_failed()
         if loop.ending == "context_limit":
             raise UsageError(
                 f"The first prompt has {loop.prompt_length} tokens and rollout.max_tokens is "

@@ -10,6 +10,7 @@ import numpy as np
 
 from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core.episodes import Ending, Trajectory, Turn
+from arl_trainer.core.errors import UsageError
 from arl_trainer.core.redaction import scrubbed
 from arl_trainer.core.tokens import ROOT, TokenIds, TokenTree
 from arl_trainer.engines.base import Completion
@@ -111,6 +112,11 @@ class AgentLoop:
             cut_off=stop is None and reply[-1] not in self._chat.stop_ids,
         )
         return action
+
+    def raise_if_failed(self) -> None:
+        """For the checks before a run, where a failure is the user's to fix."""
+        if self.failure:
+            raise UsageError(f"The environment fails on task {self.spec.task}:\n{self.failure.message}")
 
     def replies_to_replay(self) -> tuple[Turn, ...]:
         """What a retry must say again: the turns so far, with the one whose step failed."""

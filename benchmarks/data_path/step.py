@@ -104,7 +104,7 @@ def prepare(tasks, turns, ranks_per_replica, ranks, runner_stack):
 
     def step():
         batch = collector.batch(1)
-        packed = dispatcher.pack_step(batch.trained, config.algorithm, estimator.idle_turns(batch.kept), seed=0)
+        packed = dispatcher.pack_step(batch, config.algorithm, estimator.idle_turns(batch.kept), seed=0)
         inputs = estimator.loss_inputs(batch, packed.shard, Passes())
         for minibatch in packed.minibatches:
             for pack in minibatch.packs:

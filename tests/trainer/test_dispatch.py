@@ -1,5 +1,6 @@
 """Which minibatch and which replica a turn goes to, and how batches that were rolled out ahead are stored."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -12,20 +13,49 @@ from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.core.episodes import turns_of
 from arl_trainer.core.rollouts import Group, RolloutBatch, TrajectoryStore
 from arl_trainer.core.tokens import TokenTree
-from arl_trainer.learner.dispatch import Dispatcher, assign_replicas, choose_minibatches
+from arl_trainer.learner.dispatch import Dispatcher, assign_replicas
+from arl_trainer.learner.minibatches import choose_minibatches
 from arl_trainer.learner.packing import Layout
 from arl_trainer.runs.stored_rollouts import load_batches, save_batches
 from tests.support.records import ALONE, batch_of, prompt_of, reply_of, trajectory, turn
 
 
-def test_minibatches_keep_units_whole_and_follow_the_seed():
+def test_with_too_few_groups_minibatches_keep_units_whole_and_follow_the_seed():
     units = np.array([0, 0, 0, 1, 2, 2, 3, 3, 4, 5])
-    chosen = choose_minibatches(units, 3, seed=1)
+    groups = units // 3
+    three = AlgorithmConfig(minibatches=3)
+    chosen = choose_minibatches(units, groups, three, seed=1)
     assert all(len(set(chosen[units == unit])) == 1 for unit in units)
     assert [len(set(units[chosen == minibatch])) for minibatch in range(3)] == [2, 2, 2]
-    assert chosen.tolist() == choose_minibatches(units, 3, seed=1).tolist()
-    assert chosen.tolist() != choose_minibatches(units, 3, seed=2).tolist()
-    assert choose_minibatches(np.array([0, 0]), 4, seed=0).tolist() == [0, 0]
+    assert chosen.tolist() == choose_minibatches(units, groups, three, seed=1).tolist()
+    assert chosen.tolist() != choose_minibatches(units, groups, three, seed=2).tolist()
+    assert choose_minibatches(np.array([0, 0]), np.array([0, 0]), three, seed=0).tolist() == [0, 0]
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=20), st.integers(1, 40), st.integers(0, 99))
+def test_minibatch_size_is_a_limit_and_cuts_few_groups(group_sizes, limit, seed):
+    groups = np.arange(len(group_sizes)).repeat(group_sizes)
+    chosen = choose_minibatches(np.arange(len(groups)), groups, AlgorithmConfig(minibatch_size=limit), seed)
+    sizes = np.bincount(chosen)
+    assert len(sizes) == math.ceil(len(groups) / limit)
+    assert 1 <= sizes.min() <= sizes.max() <= limit
+    if len(sizes) <= len(group_sizes):
+        assert len(set(zip(groups, chosen, strict=True))) < len(group_sizes) + len(sizes)
+
+
+@pytest.mark.parametrize("growing_chats", [True, False])
+@pytest.mark.parametrize("settings", [{"minibatches": 4}, {"minibatches": 5}, {"minibatch_size": 30}])
+def test_a_groups_prompt_is_computed_once_a_step(growing_chats, settings):
+    def group(task):
+        prompt = [task] * 100
+        return [trajectory(turn(prompt, [number, 7]), task=task) for number in range(8)]
+
+    batch = batch_of(*map(group, range(5)))
+    layout = Layout(pack_tokens=999, branches=True, replica=0, replicas=1)
+    dispatcher = Dispatcher(layout, ALONE, reports=True, growing_chats=growing_chats)
+    packed = dispatcher.pack_step(batch, AlgorithmConfig(**settings), np.zeros(40, bool), seed=0)
+    assert len(packed.minibatches) == settings.get("minibatches", 2)
+    assert sum(minibatch.distinct_tokens for minibatch in packed.minibatches) == 5 * (100 + 8)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(0, 2)), min_size=1, max_size=60), st.integers(1, 8))
@@ -74,7 +104,7 @@ def test_a_replica_is_sent_its_own_turns_and_no_others(estimator, growing_chats)
     layout = Layout(pack_tokens=999, branches=True, replica=0, replicas=2)
     dispatcher = Dispatcher(layout, ranks, reports=True, growing_chats=growing_chats)
     algorithm = AlgorithmConfig(estimator=estimator, minibatches=2 if estimator == "gae" else 5)
-    packed = dispatcher.pack_step(batch.trained, algorithm, np.zeros(48, bool), seed=0)
+    packed = dispatcher.pack_step(batch, algorithm, np.zeros(48, bool), seed=0)
 
     first, second = ranks.outgoing[0, 1], ranks.outgoing[2, 3]
     assert sorted([*first, *second]) == list(range(48))

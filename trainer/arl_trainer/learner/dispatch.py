@@ -1,6 +1,5 @@
 """Divides a step's turns among minibatches and replicas, and sends each turn's tokens to its replica alone."""
 
-import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ from numpy.typing import NDArray
 from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.core.episodes import Summary, TurnTable, turns_of
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.rollouts import Rollouts
+from arl_trainer.core.rollouts import Group, RolloutBatch, Rollouts
 from arl_trainer.core.shard import Shard
 from arl_trainer.core.tokens import TurnTokens, without_other_turns
+from arl_trainer.learner.minibatches import Labels, choose_minibatches
 from arl_trainer.learner.packing import Layout, Minibatch, TurnNumbers, distinct_tokens, pack
-
-Labels = NDArray[np.int64]  # one for each of a step's turns
 
 TRAINING_COST = 3  # forward passes
 
@@ -50,11 +48,12 @@ class Dispatcher:
         return PackedStep(shard, [pack(shard, np.arange(len(units)), self._layout)])
 
     def pack_step(
-        self, rollouts: Rollouts, algorithm: AlgorithmConfig, is_idle: NDArray[np.bool_], seed: int
+        self, batch: RolloutBatch, algorithm: AlgorithmConfig, is_idle: NDArray[np.bool_], seed: int
     ) -> PackedStep:
         """The seed alone picks each minibatch's turns, so the layout does not change the gradient."""
+        rollouts = batch.trained
         units = self._units(rollouts.episodes)
-        minibatch_of = choose_minibatches(units, algorithm.minibatch_count(int(units[-1]) + 1), seed)
+        minibatch_of = choose_minibatches(units, _group_numbers(batch.kept), algorithm, seed)
         if algorithm.has_token_advantages and not self._growing_chats:
             # Values flow from turn to turn, so an episode stays on one replica, whichever minibatches it is in.
             shard = self._distribute(rollouts, _episode_numbers(rollouts.episodes), pools=np.zeros_like(units))
@@ -128,15 +127,6 @@ class Dispatcher:
         return outgoing
 
 
-def choose_minibatches(units: Labels, count: int, seed: int) -> Labels:
-    """Deal the units, which are numbered from 0, into at most `count` minibatches. Return each turn's."""
-    order = list(range(units[-1] + 1))
-    random.Random(seed).shuffle(order)
-    minibatch_of_unit = np.empty(len(order), np.int64)
-    minibatch_of_unit[order] = np.arange(len(order)) % count
-    return minibatch_of_unit[units]
-
-
 def assign_replicas(costs: NDArray[np.int64], units: Labels, pools: Labels, replicas: int) -> Labels:
     """Cut each pool's units, in their order, into one run of equal cost for each replica. Return each turn's.
 
@@ -157,3 +147,12 @@ def _episode_numbers(episodes: Sequence[Summary]) -> Labels:
     """Each turn's episode, counting only those with turns."""
     sizes = [len(episode.turns) for episode in episodes if len(episode.turns)]
     return np.arange(len(sizes)).repeat(sizes)
+
+
+def _group_numbers(groups: Sequence[Group]) -> Labels:
+    """Each turn's group, counting only those with turns. A step lists all episodes, and then all strategies."""
+    numbers = np.arange(len(groups))
+    of_episodes = numbers.repeat([len(turns_of(group.episodes)) for group in groups])
+    of_strategies = numbers.repeat([len(turns_of(group.strategies)) for group in groups])
+    _, renumbered = np.unique(np.concatenate([of_episodes, of_strategies]), return_inverse=True)
+    return renumbered

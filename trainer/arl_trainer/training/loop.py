@@ -32,9 +32,7 @@ def train_step(run: Run, parts: Components, step: int) -> None:
     with run.phase("measure"):
         parts.give_learner_the_device()
         seed = derive_seed(config.run.seed, step, "minibatches")
-        packed = parts.dispatcher.pack_step(
-            batch.trained, config.algorithm, parts.estimator.idle_turns(batch.kept), seed
-        )
+        packed = parts.dispatcher.pack_step(batch, config.algorithm, parts.estimator.idle_turns(batch.kept), seed)
         passes = learner.forward_passes(packed, parts.estimator.needs(len(packed.minibatches)), temperature)
         inputs = parts.estimator.loss_inputs(batch, packed.shard, passes)
         updates = packed.minibatches * config.algorithm.epochs

@@ -1,16 +1,12 @@
 """Runs packed micro-batches through Megatron's pipeline schedule."""
 
-import importlib.util
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from queue import Queue
 from typing import Any, Self
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -19,12 +15,12 @@ from torch.nn.functional import pad
 
 from arl_kernels.sizes import round_up
 from arl_trainer.config.sections import NetworkConfig
-from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.megatron import shifted_state, support, transformer_engine
-from arl_trainer.learner.megatron.model import build_model, load_weights
+from arl_trainer.learner.megatron import support, transformer_engine
+from arl_trainer.learner.megatron.model import build_model
 from arl_trainer.learner.megatron.optimizer import Optimizer
+from arl_trainer.learner.megatron.stored_state import StoredState
 from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.packing import Layout, MicroBatch, Pack
@@ -38,7 +34,6 @@ class MegatronNetwork(Network):
         if not critic:
             _initialize_megatron(config, ranks)
         self.device = ranks.device
-        self._ranks = ranks
         self._tp = parallel_state.get_tensor_model_parallel_group()
         self._vocab_size = pretrained.config.vocab_size
         self._kernels = config.learner.kernels
@@ -66,6 +61,7 @@ class MegatronNetwork(Network):
         settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)
         self._optimizer = Optimizer(config, self._wrapped)
+        self._stored = StoredState(self._policy, self._reference, self._optimizer, ranks)
 
     def infer(self, packs: Sequence[Pack], head: HeadFunction, *, reference: bool) -> None:
         model = self._reference if reference else self._policy
@@ -108,47 +104,10 @@ class MegatronNetwork(Network):
         return {"attention": "torch", "fp8": "off"}
 
     def save(self, folder: Path) -> None:
-        _save_without_a_helper_process()
-        dist_checkpointing.save(self._state(loading=False), str(folder))
-        if self._reference is not None:
-            (folder / "reference").mkdir(exist_ok=True)
-            reference = self._reference.sharded_state_dict(metadata=_metadata())
-            dist_checkpointing.save(reference, str(folder / "reference"))
+        self._stored.save(folder)
 
     def load(self, folder: Path) -> None:
-        state = dist_checkpointing.load(self._state(loading=True), str(folder))
-        load_weights(self._policy, state["policy"])
-        self._repair(state["optimizer"], folder)
-        self._optimizer.load_state_dict(state["optimizer"])
-        if self._reference is not None:
-            wanted = self._reference.sharded_state_dict(metadata=_metadata())
-            reference = dist_checkpointing.load(wanted, str(folder / "reference"))
-            load_weights(self._reference, reference)
-
-    def _repair(self, state: dict[str, Any], folder: Path) -> None:
-        """Check the optimizer's state against the policy, which is already loaded. See shifted_state.py."""
-        lost_here = []
-        for slots in self._optimizer.buckets(state):
-            if not shifted_state.is_consistent(slots):
-                lost_here.append(shifted_state.repair(slots))
-        lost_entries = list(chain.from_iterable(self._ranks.gather(lost_here)))
-        if None in lost_entries:  # a bucket that no shift explains
-            raise UsageError(
-                f"The optimizer's state in {folder} does not match its weights. If an earlier release saved it with "
-                "learner.pp above 1, resume once with the learner.tp and learner.pp of its config.toml, which "
-                "repairs it. Otherwise move it away to resume from before it."
-            )
-        if lost_entries and self._ranks.is_first:
-            warnings.warn(
-                f"{folder} held optimizer state at the wrong offsets, which is now repaired. Up to {max(lost_entries)} "
-                "entries of a rank's bucket were never saved, so their moments start from 0.",
-                stacklevel=1,
-            )
-
-    def _state(self, *, loading: bool) -> dict[str, Any]:
-        policy = self._policy.sharded_state_dict(metadata=_metadata())
-        optimizer = self._optimizer.megatron.sharded_state_dict(policy, is_loading=loading, metadata=_metadata())
-        return {"policy": policy, "optimizer": optimizer}
+        self._stored.load(folder)
 
     def _schedule(
         self, module: Any, model: Any, packs: Sequence[Pack], head: HeadFunction, *, forward_only: bool
@@ -204,22 +163,3 @@ def _as_sequences(batch: MicroBatch, multiple: int) -> tuple[Tensor, Any]:
         "thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest
     )
     return tokens[None], packing
-
-
-def _save_without_a_helper_process() -> None:
-    """Megatron-Core 0.16 starts one to hold a queue. The job's SIGTERM would kill it just before the last save."""
-    writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
-    if importlib.util.find_spec(writer):
-        importlib.import_module(writer)._results_queue = Queue()  # type: ignore[attr-defined]
-
-
-def _metadata() -> dict[str, Any]:
-    """How Megatron shards a checkpoint, so that it loads in any layout."""
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        # Gathers on one replica's hosts. Otherwise every GPU takes two float32 copies of its layers, which may not fit.
-        "distrib_optim_fully_reshardable_mem_efficient": True,
-        "dp_cp_group": group,
-        "checkpoint_version": 3.1,  # Megatron warns without it, though this format's keys are alike in every version
-    }

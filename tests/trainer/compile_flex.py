@@ -1,4 +1,4 @@
-"""Compiles the learner's FlexAttention, forward and backward, for a card that is not there.
+"""Compiles the FlexAttention backend, forward and backward, for a card that is not there.
 
 It takes a card's name in tests/support/hardware.py and cases as DTYPE:HEAD_SIZE, and prints each one's shared memory.
 """
@@ -16,7 +16,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from arl_trainer.learner.transformers import flex
+from arl_kernels import plan_tree
+from arl_kernels.attention import flex
 from tests.support import hardware
 from tests.support.fake_gpu import device
 from tests.support.fake_gpu.memory import Memory
@@ -37,11 +38,11 @@ def compile_case(card, dtype, head_size):
 
     CachingAutotuner.precompile = record
     with Operators(Memory(card.total_memory)):
-        mask = flex.block_mask_of(torch.full((512,), 512, device="cuda"))
-        states = [torch.empty(1, heads, 512, head_size, dtype=dtype, device="cuda") for heads in (4, 2, 2)]
+        mask = flex.block_mask_of(plan_tree(torch.full((512,), 512), device="cuda"))
+        states = [torch.empty(1, 512, heads, head_size, dtype=dtype, device="cuda") for heads in (4, 2, 2)]
     torch.compiler.reset()
     with suppress(InterruptedError):
-        flex.attend(*(one.requires_grad_() for one in states), mask, None)
+        flex.attend_blocks(*(one.transpose(1, 2).requires_grad_() for one in states), mask, None)
     return shared
 
 

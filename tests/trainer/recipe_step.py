@@ -130,7 +130,7 @@ if __name__ == "__main__":
     else:
         patch("transformers.AutoConfig.from_pretrained", lambda _: shape).start()
         patch("transformers.AutoModelForCausalLM.from_pretrained", without_reading_weights).start()
-        patch("arl_trainer.learner.transformers.flex._compiled", lambda: flex_attention).start()
+        patch("arl_kernels.attention.flex._compiled", lambda: flex_attention).start()
 
     model = Pretrained(name=settings.model.name, config=shape, tokenizer=None, generation=None)
     patch.object(Pretrained, "open", lambda _: model).start()

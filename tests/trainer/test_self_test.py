@@ -70,14 +70,9 @@ def test_a_kernel_that_gives_nan_or_does_not_compile_is_named(tiny_model, monkey
 
 
 def test_the_reference_for_flex_attention_is_attention_over_a_tree(tiny_model):
-    from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
-
-    *_, flex = self_test.comparisons(*resolved(tiny_model), torch.device("cpu"))
-    ends = torch.tensor([300] * 150 + [200] * 50 + [300] * 100)
-    want = tiled_attention(*flex.inputs, tiles=tiles_of(ends, torch.float32), scale=None)
-    torch.testing.assert_close(flex.plain(*flex.inputs), want)
-    order = torch.arange(300)
-    assert flex.fast.keywords["mask"].mask_mod(0, 0, order[:, None], order).sum() == 300 * 301 // 2 - 50 * 100
+    *_, attention = self_test.comparisons(*resolved(tiny_model), torch.device("cpu"))
+    assert attention.fast.keywords["ends"].tolist() == [300] * 150 + [200] * 50 + [300] * 100
+    assert attention.error() < 1e-5
 
 
 def test_a_failed_self_test_stops_the_run_before_a_model_loads(tiny_model, tmp_path, monkeypatch, capsys):

@@ -2,14 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_block_mask
-from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from arl_trainer.config.files import replace
 from arl_trainer.learner.head import score_batch
 from arl_trainer.learner.packing import Layout
-from arl_trainer.learner.transformers import flex, lean, tiles
+from arl_trainer.learner.transformers import lean
 from arl_trainer.learner.transformers.model import PackedModel
 from tests.support.records import built, packed_alone, prompt_of, reply_of, turn
 from tests.support.reference import plain_logprobs, relative_error
@@ -35,76 +33,6 @@ def chats(groups, episodes, stem, length):
     return [
         turn([group] * stem + [100 + episode] * length, [1]) for group in range(groups) for episode in range(episodes)
     ]
-
-
-def visible(ends):
-    order = torch.arange(len(ends), device=ends.device)
-    return (order <= order[:, None]) & (order[:, None] < ends)
-
-
-def states_for(ends, dtype=torch.float32, widths=(16, 16, 16), grad=True):
-    source = torch.Generator().manual_seed(0)
-    drawn = (torch.randn(1, len(ends), *shape, generator=source) for shape in zip((6, 2, 2), widths, strict=True))
-    return [states.to(ends.device, dtype).transpose(1, 2).requires_grad_(grad) for states in drawn]
-
-
-def check_attention(got, states, ends, tolerance):
-    query, key, value = (part.double().repeat_interleave(6 // part.shape[1], 1) for part in states)
-    want = (0.3 * query @ key.mT).masked_fill(~visible(ends), -torch.inf).softmax(-1) @ value
-    assert relative_error(got, want) < tolerance
-    if got.requires_grad:
-        upstream = torch.randn_like(got)
-        for pair in zip(*(torch.autograd.grad(out, states, upstream) for out in (got, want)), strict=True):
-            assert (pair[0] - pair[1]).norm() < 2 * tolerance * (1 + pair[1].norm())
-
-
-@given(some_turns, st.sampled_from([(torch.float32, 2e-6), (torch.bfloat16, 1e-2)]), st.sampled_from([16, 8]))
-def test_tiles_match_dense_attention_in_float64(turns, precision, value_width):
-    (batch,), (dtype, tolerance) = batches_of(turns), precision
-    states = states_for(batch.ends, dtype, (16, 16, value_width))
-    got = tiles.tiled_attention(*states, tiles.tiles_of(batch.ends, dtype), 0.3)
-    check_attention(got, states, batch.ends, tolerance)
-
-
-def test_tiles_cover_little_but_the_pairs_that_attend():
-    (batch,) = batches_of(chats(10, 8, 300, 500))
-    plan = tiles.tiles_of(batch.ends, torch.float32)
-    assert [tile.mask for tile in plan] == [None] * 90
-
-    (batch,) = batches_of([turn([0] * 30 + [int(bit) for bit in f"{leaf:012b}"], [1]) for leaf in range(4096)])
-    plan, length = tiles.tiles_of(batch.ends, torch.float32), len(batch.ends)
-    assert len(plan) < length / 32  # of 8,191 nodes
-    assert sum((tile.end - tile.start) * (tile.stop - tile.start) for tile in plan) < length**2 / 40
-
-
-def test_the_block_mask_is_the_one_that_torch_derives_from_every_pair():
-    (batch,) = batches_of(chats(2, 3, 300, 150) + chats(1, 40, 2, 3))
-    got = flex.block_mask_of(batch.ends)
-    length, size = len(batch.ends), got.seq_lengths[0]
-    dense = torch.block_diag(visible(batch.ends), torch.eye(size - length, dtype=torch.bool))
-    want = create_block_mask(lambda b, h, q, k: dense[q, k], None, None, size, size, "cpu")
-    order = torch.arange(size)
-    assert_close(got.mask_mod(0, 0, order[:, None], order), dense)
-    for kind in ("kv", "full_kv", "q", "full_q"):
-        for name in (f"{kind}_num_blocks", f"{kind}_indices"):
-            assert_close(getattr(got, name), getattr(want, name))
-    assert got.full_kv_num_blocks.any()
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype", "tolerance"),
-    [
-        pytest.param("cpu", torch.float32, 2e-6, marks=pytest.mark.heavy),  # where it has no backward pass
-        pytest.param("cuda", torch.float32, 2e-5, marks=pytest.mark.gpu),
-        pytest.param("cuda", torch.bfloat16, 1e-2, marks=pytest.mark.gpu),
-    ],
-)
-def test_compiled_flex_attention_matches_dense_attention(device, dtype, tolerance):
-    """On a GPU there are more lengths than torch would compile for, one by one."""
-    for stem in range(1, 1500, 130) if device == "cuda" else [300]:
-        ends = batches_of(chats(2, 3, stem, stem // 2 + 1))[0].ends.to(device)
-        states = states_for(ends, dtype, grad=device == "cuda")
-        check_attention(flex.block_attention(*states, flex.block_mask_of(ends), 0.3), states, ends, tolerance)
 
 
 def packed_model(folder, **learner):

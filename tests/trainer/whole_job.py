@@ -36,6 +36,6 @@ if __name__ == "__main__":
     device.install(H100)
     torch.nn.functional.scaled_dot_product_attention = attention
     torch.nn.functional.rms_norm = rms_norm
-    patch("arl_trainer.learner.transformers.flex._compiled", lambda: flex_attention).start()
+    patch("arl_kernels.attention.flex._compiled", lambda: flex_attention).start()
     for steps in ("1", "2"):
         main(["train", *sys.argv[1:], "--learner.kernels=torch", "--run.steps", steps])

@@ -133,12 +133,10 @@ def _between_backends(kernel: str, function: Callable[..., Tensor], inputs: Sequ
 
 
 def _flex_attention(pretrained: Pretrained, normal: Normal) -> Comparison:
-    from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
-
     query_heads = pretrained.config.num_attention_heads
     kv_heads = pretrained.kv_heads
     length = 2 * TOKENS
-    states = [normal(1, heads, length, pretrained.head_dim) for heads in (query_heads, kv_heads, kv_heads)]
+    states = [normal(length, heads, pretrained.head_dim) for heads in (query_heads, kv_heads, kv_heads)]
 
     # A stem of TOKENS tokens, with two branches.
     order = torch.arange(length, device=states[0].device)
@@ -150,10 +148,10 @@ def _flex_attention(pretrained: Pretrained, normal: Normal) -> Comparison:
     def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key = key.repeat_interleave(query_heads // kv_heads, 1)
         value = value.repeat_interleave(query_heads // kv_heads, 1)
-        scores = query @ key.mT / pretrained.head_dim**0.5
-        return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value
+        scores = torch.einsum("qhd,khd->hqk", query, key) / pretrained.head_dim**0.5
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
-    fast = partial(block_attention, mask=block_mask_of(ends), scale=pretrained.head_dim**-0.5)
+    fast = partial(arl_kernels.tree_attention, ends=ends)
     avoided_by = "--learner.attention flash"
     if states[0].dtype == torch.float32:
         avoided_by += " --model.dtype float16"

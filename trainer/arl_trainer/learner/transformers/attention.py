@@ -1,16 +1,13 @@
 """Tells a Transformers model which tokens of a pack attend to which."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from arl_kernels import TreePlan, plan_tree, tree_attention
 from arl_trainer.learner.packing import MicroBatch
-from arl_trainer.learner.transformers.flex import block_attention, block_mask_of
-from arl_trainer.learner.transformers.tiles import tiled_attention, tiles_of
 from arl_trainer.models.architecture import refuse_extras
 from arl_trainer.models.flash_attention import flash_version
 
@@ -23,11 +20,9 @@ def flash_attention() -> str:
     return f"flash_attention_{flash_version(major)}"
 
 
-def as_tree(batch: MicroBatch, dtype: torch.dtype) -> dict[str, Any]:
+def as_tree(batch: MicroBatch) -> dict[str, Any]:
     """The model's keywords for attention over a prefix tree. The plan is made once, and every layer follows it."""
-    if batch.ends.is_cuda:
-        return {"over_tree": partial(block_attention, mask=block_mask_of(batch.ends))}
-    return {"over_tree": partial(tiled_attention, tiles=tiles_of(batch.ends, dtype))}
+    return {"tree": plan_tree(batch.ends)}
 
 
 def as_sequences(batch: MicroBatch) -> dict[str, Any]:
@@ -44,14 +39,14 @@ def _tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    over_tree: Callable[..., Tensor],
+    tree: TreePlan,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface: [1, heads, T, dim] in, and [1, T, heads, dim] out."""
     refuse_extras(options)
-    out = over_tree(query, key, value, scale=scaling)
-    return out.transpose(1, 2).contiguous(), None
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return tree_attention(query, key, value, tree, scale=scaling)[None], None
 
 
 transformers.AttentionInterface.register(TREE, _tree_attention)

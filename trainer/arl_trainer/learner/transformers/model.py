@@ -75,7 +75,7 @@ class PackedModel(torch.nn.Module):
             lengths = batch.sequence_bounds(len(batch.tokens)).diff().tolist()
             hidden = torch.cat([self._hidden(tokens) for tokens in batch.tokens.split(lengths)])
         else:
-            visibility = as_tree(batch, self.dtype) if self.takes_trees else as_sequences(batch)
+            visibility = as_tree(batch) if self.takes_trees else as_sequences(batch)
             hidden = self._hidden(batch.tokens, position_ids=batch.positions[None], **visibility)
         layer = self.lm.get_output_embeddings()
         options = head_options(self.lm.config)

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -23,15 +24,21 @@ NVCC = shutil.which("nvcc")
 NVCC_FLAGS = ["-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC"]
 ARCHITECTURES = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (90, 100)]
 
-# Both are optional. Without the first, arl_kernels warns and uses its torch backend on a CPU.
-CPU = Extension(
-    "arl_kernels.libarl_cpu",
-    ["csrc/head.cpp"],
-    depends=["csrc/head.h", "csrc/head_simd.cpp", "csrc/simd.h", "csrc/decode.h", "csrc/decode_simd.h"],
-    extra_compile_args=FLAGS,
-    extra_link_args=["-pthread"],
-    optional=True,
-)
+
+def cpu_library(name: str, source: str) -> Extension:
+    """csrc/SOURCE.cpp holds its entry points, and csrc/SOURCE_simd.cpp is compiled once for each of BUILDS."""
+    return Extension(
+        f"arl_kernels.{name}",
+        [f"csrc/{source}.cpp"],
+        depends=sorted(glob("csrc/*.h") + glob("csrc/*.cpp")),
+        extra_compile_args=FLAGS,
+        extra_link_args=["-pthread"],
+        optional=True,
+    )
+
+
+# All are optional. Without those for a CPU, arl_kernels warns and uses torch there.
+CPU = [cpu_library("libarl_cpu", "head"), cpu_library("libarl_layers", "layers")]
 CUDA = Extension("arl_kernels.libarl_cuda", ["csrc/row_pass.cu"], depends=["csrc/row_pass.cuh"], optional=True)
 
 
@@ -47,11 +54,11 @@ class BuildLibraries(build_ext):
             return
         for name, flags in BUILDS.items():
             ext.extra_objects += self.compiler.compile(
-                ["csrc/head_simd.cpp"],
+                [ext.sources[0].replace(".cpp", "_simd.cpp")],
                 output_dir=os.path.join(self.build_temp, name),
                 extra_postargs=[*FLAGS, *flags, f"-DBUILD=arl_{name}"],
             )
         super().build_extension(ext)
 
 
-setup(cmdclass={"build_ext": BuildLibraries}, ext_modules=[CPU, CUDA] if NVCC else [CPU])
+setup(cmdclass={"build_ext": BuildLibraries}, ext_modules=[*CPU, CUDA] if NVCC else CPU)

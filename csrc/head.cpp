@@ -4,54 +4,17 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cstdlib>
-#include <memory>
 #include <string_view>
-#include <system_error>
-#include <thread>
 #include <vector>
 
+#include "jobs.h"
+
 extern "C" const Build arl_portable, arl_avx2, arl_avx512, arl_avx512_bf16;
-// The OpenMP runtime that torch loaded, or null. Its threads are already waiting, and new ones would compete with them.
-extern "C" __attribute__((weak)) void GOMP_parallel(void (*)(void*), void*, unsigned threads, unsigned flags);
 
 namespace {
 
 // Jobs do not depend on the thread count, so neither do the results.
 constexpr int64_t kJobCols = 8 * kBlockCols, kJobRows = 8 * kRowAlign;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-template <class T>
-auto allocate(int64_t count) {
-  void* memory = std::aligned_alloc(64, ceil_div(count * sizeof(T) + 1, 64) * 64);
-  if (!memory) throw std::bad_alloc();
-  return std::unique_ptr<T[], void (*)(void*)>(static_cast<T*>(memory), std::free);
-}
-
-// Calls work(job, thread) once for each job.
-template <class Work>
-void in_parallel(int64_t jobs, int threads, Work work) {
-  std::atomic<int64_t> next{0};
-  const auto drain = [&](int thread) {
-    for (int64_t job; (job = next++) < jobs;) work(job, thread);
-  };
-  if (threads > 1 && jobs > 1 && GOMP_parallel) {
-    std::atomic<int> seats{0};
-    auto join = [&] { drain(seats++); };
-    GOMP_parallel([](void* call) { (*static_cast<decltype(join)*>(call))(); }, &join, threads, 0);
-    return;
-  }
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    for (int thread = 1; thread < std::min<int64_t>(threads, jobs); ++thread) helpers.emplace_back(drain, thread);
-  } catch (const std::system_error&) {  // at the process's thread limit, those that started do all the jobs
-  }
-  drain(0);
-  for (std::thread& helper : helpers) helper.join();
-}
 
 void forward(const Build& build, const Problem& p, int threads) {
   const int64_t words = build.words_per_row(p), stats = 3 * p.pitch;
@@ -77,35 +40,6 @@ void forward(const Build& build, const Problem& p, int threads) {
   std::copy(merged.begin(), merged.end(), p.sums);
 }
 
-void linear(const Build& build, const Linear& p, int threads) {
-  const auto packed = allocate<float>(ceil_div(p.rows, kMostLanes) * kMostLanes * p.width);
-  build.pack_few(p, packed.get());
-  // Long runs of the weight, since a thread fetches ahead within its own.
-  const int64_t cols = ceil_div(p.cols, 2 * threads * kFewStrip) * kFewStrip;
-  in_parallel(ceil_div(p.cols, cols), threads, [&](int64_t job, int) {
-    build.multiply_few(p, packed.get(), job * cols, std::min(job * cols + cols, p.cols));
-  });
-}
-
-void attend(const Build& build, const Attention& p, int threads) {
-  const int64_t each = p.heads / p.kv_heads * p.pitch;
-  const auto scores = allocate<float>(threads * each);
-  in_parallel(p.paths * p.kv_heads, threads, [&](int64_t job, int thread) {
-    build.attend(p, job % p.paths, job / p.paths, &scores[thread * each]);
-  });
-}
-
-// Returns false if memory ran out.
-template <class Arguments>
-bool guarded(void (*work)(const Build&, const Arguments&, int), const Build* build, const Arguments* p, int threads) {
-  try {
-    work(*build, *p, threads);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 // The named build, or null if this CPU cannot run it.
@@ -125,14 +59,6 @@ extern "C" const Build* arl_build(const char* name) {
 // Each needs at least one row and one column.
 extern "C" bool arl_head_forward(const Build* build, const Problem* problem, int threads) {
   return guarded(forward, build, problem, threads);
-}
-
-extern "C" bool arl_linear(const Build* build, const Linear* problem, int threads) {
-  return guarded(linear, build, problem, threads);
-}
-
-extern "C" bool arl_attend(const Build* build, const Attention* problem, int threads) {
-  return guarded(attend, build, problem, threads);
 }
 
 // Asks for huge pages under a buffer that is not yet touched. Small pages cost a fault every 4 KiB.

@@ -3,8 +3,6 @@
 
 #include <cstdint>
 
-#include "decode.h"
-
 enum Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
 
 // Mirrored by _Problem in arl_kernels/backends/cpu.py.
@@ -39,8 +37,4 @@ struct Build {
   int64_t (*words_per_row)(const Problem&);
   void (*pack)(const Problem&, int64_t row_begin, uint32_t* packed);  // kRowAlign rows
   void (*run)(const Problem&, const Job&, const uint32_t* packed, uint32_t* scratch);
-  // decode_simd.h
-  void (*pack_few)(const Linear&, float* packed);
-  void (*multiply_few)(const Linear&, const float* packed, int64_t col_begin, int64_t col_end);
-  void (*attend)(const Attention&, int64_t path, int64_t kv_head, float* scores);
 };

@@ -5,7 +5,6 @@
 // Tokens lie across the lanes, so a row's statistics need no horizontal sums.
 //
 // Use no standard templates here: the linker would share one copy between instruction sets.
-#include "decode_simd.h"
 #include "head.h"
 #include "simd.h"
 
@@ -163,4 +162,4 @@ void run(const Problem& p, const Job& job, const uint32_t* packed, uint32_t* scr
 
 }  // namespace
 
-extern "C" const Build BUILD = {words_per_row, pack, run, pack_few, multiply_few, attend};
+extern "C" const Build BUILD = {words_per_row, pack, run};

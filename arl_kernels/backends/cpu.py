@@ -44,9 +44,6 @@ def _library() -> ctypes.CDLL:
     library.arl_build.restype = ctypes.c_void_p
     library.arl_head_forward.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Problem), ctypes.c_int]
     library.arl_head_forward.restype = ctypes.c_bool
-    for function in (library.arl_linear, library.arl_attend):
-        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
-        function.restype = ctypes.c_bool
     library.arl_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.arl_prefer_huge_pages.restype = None
     return library

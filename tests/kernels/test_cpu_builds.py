@@ -1,14 +1,13 @@
 import ctypes
 import platform
 import subprocess
-from array import array
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from arl_kernels import backends, linear_logprobs
-from arl_kernels.backends import cpu, cpu_decoding
+from arl_kernels.backends import cpu
 from tests.support.cases import ROOT
 from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
 
@@ -34,26 +33,6 @@ def build(request, monkeypatch):
     torch.set_num_threads(3)
     yield cpu.selected_build()
     torch.set_num_threads(threads)
-
-
-@pytest.mark.parametrize(("rows", "width", "cols"), [(1, 5, 3), (9, 67, 203), (33, 64, 48)])
-@torch.no_grad()
-def test_a_linear_layer_on_few_rows_matches_float64(build, rows, width, cols):
-    layer = torch.nn.Linear(width, cols, bias=rows > 1)
-    inputs = torch.randn(1, width, rows).mT
-    assert_close(cpu_decoding.linear(build, layer, inputs), layer.double()(inputs.double()).float())
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "value_dim"), [(6, 2, 64, 64), (3, 3, 21, 75), (2, 1, 4, 4)])
-def test_attention_along_paths_matches_float64(build, heads, kv_heads, dim, value_dim):
-    paths = [[7], torch.randperm(60)[:33].tolist(), list(range(16))]
-    query = 3 * torch.randn(3, heads, dim)
-    keys = torch.randn(60, kv_heads, dim)
-    values = torch.randn(60, kv_heads, value_dim)
-    got = cpu_decoding.Paths([array("i", path) for path in paths]).attend(query, keys, values, None)
-    for row, path in enumerate(paths):
-        inputs = (one.double().transpose(0, 1) for one in (query[row, None], keys[path], values[path]))
-        assert_close(got[row], torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True)[:, 0].float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

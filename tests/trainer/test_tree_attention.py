@@ -7,12 +7,11 @@ from transformers import AutoModelForCausalLM
 from arl_trainer.config.files import replace
 from arl_trainer.learner.head import score_batch
 from arl_trainer.learner.packing import Layout
-from arl_trainer.learner.transformers import lean
 from arl_trainer.learner.transformers.model import PackedModel
 from tests.support.records import built, packed_alone, prompt_of, reply_of, turn
 from tests.support.reference import plain_logprobs, relative_error
 from tests.support.runs import resolved
-from tests.support.tiny import save_tiny_model, tiny_model
+from tests.support.tiny import save_tiny_model
 from tests.trainer.learner_contract import make_turns
 from tests.trainer.odd_models import ODD
 
@@ -90,16 +89,6 @@ def test_what_a_pass_keeps_for_its_backward_stays_within_the_budget(models):
     full = most_kept(chats(1, 1, 100, 100))
     assert full / 2 < most_kept(chats(10, 8, 20, 30)) <= full
     assert most_kept(chats(1, 1, 100, 900)) <= full
-
-
-@pytest.mark.parametrize("family", lean.FAMILIES)
-def test_lean_layers_keep_less_and_give_the_same_gradient(family):
-    usual, changed, turns = tiny_model(family), tiny_model(family), make_turns()
-    lean.make_lean(changed)
-    got, want = (plain_gradient(model, turns, weights_for(turns)) for model in (changed, usual))
-    assert relative_error(got, want) < 1e-5
-    less, more = (bytes_kept(model.model, torch.arange(50)[None]) for model in (changed, usual))
-    assert less < 0.8 * more
 
 
 @pytest.mark.parametrize("family", ODD)

@@ -17,11 +17,12 @@ from torch.nn.functional import linear
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from arl_kernels.backends import cpu, cpu_decoding
+from arl_kernels.backends.cpu_layers import kernels_for
 from arl_trainer.engines.base import Completion, Request, every_tensor
 from arl_trainer.engines.prefix_cache import PrefixCache, Run, cached_attention
 from arl_trainer.models.adapter import Adapter
 from arl_trainer.models.architecture import own_attention, tree_obstacle
+from arl_trainer.models.lean import make_lean
 
 MAX_RUNNING = 256
 PASS_TOKENS = 8192  # admission stops once a pass has this many, which bounds its activations
@@ -68,14 +69,12 @@ class BuiltinEngine:
             model, dtype=dtype, attn_implementation=attention, use_kernels=False
         )
         self._model.to(device).eval().requires_grad_(False)
-        native = device.type == "cpu" and dtype == torch.float32 and cpu.LIBRARY.exists()
-        if native:
-            for layer in self._model.modules():
-                if type(layer) is torch.nn.Linear:
-                    layer.forward = partial(cpu_decoding.linear, cpu.selected_build(), layer)  # type: ignore[method-assign]
+        kernels = kernels_for(dtype) if device.type == "cpu" else None
+        if kernels is not None:
+            make_lean(self._model, kernels)
         self._device = device
         self._version = 0
-        self._cache = PrefixCache(cache_tokens, device, native=native)
+        self._cache = PrefixCache(cache_tokens, device, kernels)
         self._computed = 0  # the slots below this hold keys and values
         self._cumulative: dict[tuple[int, float], Tensor] = {}  # recent tips' float64 distributions, oldest first
         self._waiting: deque[Request] = deque()

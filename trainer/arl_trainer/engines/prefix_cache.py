@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from arl_kernels.backends.cpu_decoding import Paths
+from arl_kernels.backends.cpu_layers import Kernels, Paths
 from arl_trainer.models.architecture import refuse_extras
 
 MAX_GATHERED = 1 << 16  # keys that one attention call copies out of the cache
@@ -45,12 +45,12 @@ class _Bucket:
 class PrefixCache:
     """Each distinct prefix's last token has one slot, so a shared prefix is computed and stored once."""
 
-    def __init__(self, capacity: int, device: torch.device, *, native: bool) -> None:
-        """With `native`, runs of one token go to the C++ decoding kernel."""
+    def __init__(self, capacity: int, device: torch.device, kernels: Kernels | None) -> None:
+        """With `kernels`, runs of one token go to the C++ decoding kernel."""
         self.capacity = capacity
         self.tokens: list[int] = []  # by slot
         self._device = device
-        self._native = native
+        self._kernels = kernels
         self._slots: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, [slots, heads, dim]
 
@@ -111,17 +111,22 @@ class PrefixCache:
         keys, values = self._storage(layer, key, value)
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
-        if self._decode_paths is not None and not self._buckets:
-            return self._decode_paths.attend(query, keys, values, scale)
+        if not self._buckets:
+            return self._decode(query, keys, values, scale)
 
         out = query.new_empty(*query.shape[:2], value.shape[2])
         if self._decode_paths is not None:
             decode_query = query.index_select(0, self._decode_rows)
-            out[self._decode_rows] = self._decode_paths.attend(decode_query, keys, values, scale)
+            out[self._decode_rows] = self._decode(decode_query, keys, values, scale)
         for bucket in self._buckets:
             rows = bucket.queries.flatten()[bucket.real]
             out[rows] = _attend_bucket(bucket, query, keys, values, scale)
         return out
+
+    def _decode(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        assert self._kernels is not None
+        assert self._decode_paths is not None
+        return self._kernels.attend(self._decode_paths, query, keys, values, scale)
 
     def _plan_attention(self, runs: Sequence[Run]) -> None:
         """Divide the runs between the C++ kernel and padded buckets."""
@@ -129,7 +134,7 @@ class PrefixCache:
         decoded = []
         padded = []
         for index, run in enumerate(runs):
-            if self._native and run.length == 1:
+            if self._kernels is not None and run.length == 1:
                 decoded.append(index)
             else:
                 padded.append(index)

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arl_kernels.adapters._transformers import head_options
+from arl_kernels.backends.cpu_layers import kernels_for
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
 from arl_trainer.learner.head import OutputLayer
@@ -18,8 +19,8 @@ from arl_trainer.learner.network import HeadFunction
 from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers import lora
 from arl_trainer.learner.transformers.attention import TREE, as_sequences, as_tree, flash_attention
-from arl_trainer.learner.transformers.lean import make_lean
 from arl_trainer.models.architecture import own_attention, tree_obstacle
+from arl_trainer.models.lean import make_lean
 
 
 class PackedModel(torch.nn.Module):
@@ -59,8 +60,9 @@ class PackedModel(torch.nn.Module):
             _apply_liger_kernel_to_instance(self.lm, fused_linear_cross_entropy=False)
         if settings.lora_rank:
             lora.add_adapters(self.lm, config)
-        if not settings.liger:
-            make_lean(self.lm)  # after LoRA, since it leaves an adapted MLP alone
+        kernels = kernels_for(self.dtype)
+        if kernels is not None and not settings.liger:
+            make_lean(self.lm, kernels)
         for layer in self.layers():  # Transformers' own gradient checkpointing acts only in training mode
             layer.forward = partial(self._run_layer, layer.forward)
         self.eval()  # dropout would enter the importance ratio

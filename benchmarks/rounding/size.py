@@ -5,7 +5,6 @@ Any `arl train` flags may follow, such as --model.name.
 """
 
 import sys
-from dataclasses import replace
 from itertools import product
 from unittest.mock import patch
 
@@ -52,10 +51,11 @@ def measure(dtype, turns):
     old, estimates = scores(), {}
     for length in LENGTHS:
         short = [turn(prompt_of(one), reply_of(one)[:length]) for one in turns]
-        cut = replace(old, logprobs=old.logprobs.view(len(turns), -1)[:, :length].flatten())
+        cut = old.logprobs.view(len(turns), -1)[:, :length].flatten()
         step = Step(learner, short)
         with patch.object(rounding, "SAMPLE_SHARE", SAMPLE_TOKENS / step.minibatches[0].distinct_tokens):
-            estimates[length] = learner.noise_clipped(step.packed, cut, loss, 1.0)
+            probe = learner.probe_rounding(step.packed, cut, 1.0)
+        estimates[length] = rounding.share_outside(step.packed.shard, cut, probe, loss)
     nudge(learner, NUDGE, seed=1)
     changes = (scores().logprobs - old.logprobs).view(len(turns), -1)
     for length, estimate in estimates.items():

@@ -182,6 +182,15 @@ def test_only_the_passes_that_matter_are_asked_for(preset, minibatches, wanted):
     assert estimator_of(preset=preset).needs(minibatches) == wanted
 
 
+def test_the_first_minibatch_is_scored_beforehand_where_the_advantages_read_it():
+    def skips_first(**settings):
+        return estimator_of(**settings).needs(4, checks_first=False).skips_first
+
+    assert skips_first(preset="grpo")
+    assert not skips_first(preset="empg")
+    assert not skips_first(preset="ppo", reward_kl_coef=0.1)
+
+
 def test_a_turn_is_idle_only_if_no_term_uses_it():
     groups = batch_of([trajectory(turn())] * 2, [trajectory(turn(reward=1.0)), trajectory(turn())]).kept
     assert estimator_of(preset="dr-grpo").idle_turns(groups).tolist() == [True, True, False, False]

@@ -125,9 +125,9 @@ def collapsing(cloned, monkeypatch):
     real = Learner.update
 
     def run(folder, ruinous_above=5e-5, **changes):
-        def update(learner, *given, temperature, lr):
+        def update(learner, *given, lr, **options):
             ruins = len(metrics(folder)) == 5 and lr > ruinous_above
-            return real(learner, *given, temperature=temperature, lr=1.0 if ruins else lr)
+            return real(learner, *given, lr=1.0 if ruins else lr, **options)
 
         monkeypatch.setattr(Learner, "update", update)
         settings = {"sft__steps": 0, "run__steps": 12, "learner__lr": 1e-4, "checkpoint__every": 2, "eval__every": 2}

@@ -3,9 +3,11 @@
 import pytest
 from torch.testing import assert_close
 
+from arl_trainer.algorithms.advantages import AdvantageEstimator
 from arl_trainer.cli import main
 from arl_trainer.config.presets import PRESETS
 from arl_trainer.learner.dispatch import Dispatcher
+from arl_trainer.learner.transformers.network import TransformersNetwork
 from tests.support.runs import assert_same_run, episodes, final_weights, flags, metrics, train
 
 pytestmark = pytest.mark.heavy
@@ -90,6 +92,37 @@ def test_idle_turns_skip_the_backward_pass_and_change_nothing(cloned, tmp_path, 
     assert lean.pop("tokens_saved") > whole.pop("tokens_saved")
     assert lean == pytest.approx(whole, rel=1e-4, abs=1e-6)
     assert_close(final_weights(tmp_path / "lean"), final_weights(tmp_path / "whole"), atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm__minibatches": 2, "algorithm__epochs": 2, "algorithm__tis_cap": 2},
+        {"algorithm__minibatches": 1, "algorithm__epochs": 2},
+        {"algorithm__minibatches": 2, "algorithm__preset": "rloo", "algorithm__kl_coef": 0, "rollout__tasks": 12},
+    ],
+    ids=["epochs", "one_minibatch", "idle_turns"],
+)
+def test_the_first_update_supplies_its_own_old_logprobs_and_changes_nothing(cloned, tmp_path, monkeypatch, settings):
+    settings = settings | {"sft__steps": 0, "eval__episodes": 1, "env__options__observation": "grid"}
+    passes = []
+    infer = TransformersNetwork.infer
+
+    def counted(network, packs, head, *, reference):
+        passes[-1] += len(packs)
+        infer(network, packs, head, reference=reference)
+
+    def run(name):
+        passes.append(0)
+        return metrics(train(cloned, tmp_path / name, **settings))[2]
+
+    monkeypatch.setattr(TransformersNetwork, "infer", counted)
+    skipping = run("skipping")
+    needs = AdvantageEstimator.needs
+    monkeypatch.setattr(AdvantageEstimator, "needs", lambda self, count, **_: needs(self, count, checks_first=True))
+    assert skipping == pytest.approx(run("scoring"), rel=1e-3, abs=1e-6)
+    assert passes[0] == passes[1] - 1
+    assert skipping["grad_norm"] > 0
 
 
 def test_a_curriculum_moves_through_its_stages_and_stays_in_the_last(cloned, tmp_path):

@@ -138,8 +138,11 @@ def test_noise_clipped_matches_a_count_after_a_tiny_step(ranks, tiny_model, monk
         return learner.forward_passes(packed, Needs(old_policy=True, reference=False), 0.7).old_policy
 
     old = scores()
-    estimate = learner.noise_clipped(packed, old, SAMPO, 0.7)
-    masked = learner.noise_clipped(packed, old, LossConfig(objective="cispo", seq_mask_delta=0.003), 0.7)
+    probe = learner.probe_rounding(packed, old.logprobs, 0.7)
+    estimate = rounding.share_outside(packed.shard, old.logprobs, probe, SAMPO)
+    masked = rounding.share_outside(
+        packed.shard, old.logprobs, probe, LossConfig(objective="cispo", seq_mask_delta=0.003)
+    )
     nudge(learner, 1e-5, seed=0)
     ratios = (scores().logprobs - old.logprobs).view(-1, 2).mean(1).exp()
     counted = ((ratios < 0.997) | (ratios > 1.004)).float().mean().item()

@@ -29,12 +29,16 @@ class AdvantageEstimator:
     config: AlgorithmConfig
     max_tokens: int  # of a reply, for the length penalty
 
-    def needs(self, minibatches: int) -> Needs:
+    def needs(self, minibatches: int, *, checks_first: bool = True) -> Needs:
+        """With `checks_first` the first minibatch is scored twice, and `clipped_first` shows whether the two agree."""
         config = self.config
         reads_old_policy = config.estimator == "empg" or config.reward_kl_coef > 0
         goes_off_policy = minibatches * config.epochs > 1
         return Needs(
-            old_policy=reads_old_policy or goes_off_policy, reference=config.needs_reference, values=config.needs_critic
+            old_policy=reads_old_policy or goes_off_policy,
+            reference=config.needs_reference,
+            values=config.needs_critic,
+            skips_first=goes_off_policy and not reads_old_policy and not checks_first,
         )
 
     def idle_turns(self, groups: Sequence[Group]) -> NDArray[np.bool_]:

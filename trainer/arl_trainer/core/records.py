@@ -12,6 +12,8 @@ class Needs:
     old_policy: bool
     reference: bool
     values: bool = False
+    # The old policy's pass leaves out the first minibatch. That one is trained on-policy, so its update scores it.
+    skips_first: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -20,6 +22,12 @@ class Scores:
 
     logprobs: Tensor
     entropy: Tensor
+
+    def joined(self, other: "Scores | None") -> "Scores":
+        """Each has 0 for the tokens that the other scored."""
+        if other is None:
+            return self
+        return Scores(logprobs=self.logprobs + other.logprobs, entropy=self.entropy + other.entropy)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -53,6 +61,7 @@ class UpdateStats:
     clipped: tuple[float, ...]  # the share of tokens whose importance ratio a bound held
     tokens: int  # that went through the model in all the steps, prompts included
     scores: Scores  # each token as its last training pass saw it
+    first_scores: Scores | None = None  # the old policy's view of a first minibatch that its own pass skipped
     loss_scale: float | None = None  # in float16, after the last step
     value_losses: tuple[float, ...] = ()
     critic_grad_norms: tuple[float, ...] = ()

@@ -67,7 +67,8 @@ def run(config: Config) -> None:
             kernels = ranks.gather(parts.learner.policy.kernels())[-1]
             peak = max(ranks.gather(memory.bytes))
             if ranks.is_first:
-                _report(folder.metrics()[-1], kernels, peak, ranks.size)
+                *_, first, last = folder.metrics()
+                _report(first, last, kernels, peak, ranks.size)
 
 
 def _shortened(config: Config) -> Config:
@@ -107,7 +108,7 @@ def _checksum(learner: Learner) -> list[float]:
     return [tensor.float().square().sum(dtype=torch.float64).item() for _, tensor in learner.weights()]
 
 
-def _report(last: dict[str, float], kernels: dict[str, str], peak: int, ranks: int) -> None:
+def _report(first: dict[str, float], last: dict[str, float], kernels: dict[str, str], peak: int, ranks: int) -> None:
     sampled = last["reply_tokens"] * last["train/turns"] * last["train/episodes"]
     trained = last["learner_tokens"] / last["time/update"]
     rollout_seconds = last.get("time/background", last["time/rollout"])
@@ -115,7 +116,7 @@ def _report(last: dict[str, float], kernels: dict[str, str], peak: int, ranks: i
         "attention": kernels["attention"],
         "FP8": kernels["fp8"],
         "logprob_gap": "not finite" if last["logprob_gap"] is None else f"{last['logprob_gap']:.1e}, after an update",
-        "first clip": f"{last['clipped_first']:.1%} of tokens, which should be 0",
+        "first clip": f"{first['clipped_first']:.1%} of tokens in step 1, which should be 0",
         "rounding": f"puts {last['noise_clipped']:.1%} of turns outside the clip band",
         "training": f"{trained:,.0f} tokens a second, {trained / ranks:,.0f} for each rank",
         "sampling": f"{sampled / rollout_seconds:,.0f} tokens a second",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,7 +45,8 @@ class Learner:
         idle = [packed.idle] if packed.idle else []
         passes = Passes()
         if needs.old_policy:
-            passes = replace(passes, old_policy=self._score(shard, packed.minibatches + idle, temperature))
+            scored = packed.minibatches[1:] if needs.skips_first else packed.minibatches
+            passes = replace(passes, old_policy=self._score(shard, scored + idle, temperature))
         if needs.reference:
             passes = replace(passes, reference=self._score(shard, packed.minibatches, temperature, reference=True))
         if needs.values:
@@ -54,20 +56,46 @@ class Learner:
         return passes
 
     def update(
-        self, minibatches: Sequence[Minibatch], inputs: LossInputs, loss: LossConfig, *, temperature: float, lr: float
+        self,
+        minibatches: Sequence[Minibatch],
+        inputs: LossInputs,
+        loss: LossConfig,
+        *,
+        temperature: float,
+        lr: float,
+        scores_first: bool = False,
     ) -> UpdateStats:
-        """Take one optimizer step for each minibatch, in order."""
+        """Take one optimizer step for each minibatch, in order.
+
+        With `scores_first`, the old log-probs of the first are 0, and its own training pass supplies them.
+        """
         seen = torch.zeros(2, len(inputs.advantages), device=self.device)
         totals = torch.zeros(len(minibatches), 2, device=self.device)
 
-        def head(minibatch: Minibatch, total: Tensor, batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
-            share, stats, scores = batch_loss(hidden, layer, batch, minibatch, inputs, loss, temperature)
+        def head(
+            given: LossInputs,
+            minibatch: Minibatch,
+            total: Tensor,
+            batch: MicroBatch,
+            hidden: Tensor,
+            layer: OutputLayer,
+        ) -> Tensor:
+            share, stats, scores = batch_loss(hidden, layer, batch, minibatch, given, loss, temperature)
             clipped = (stats.clipped_low + stats.clipped_high) / minibatch.num_tokens
             total += torch.stack([share.detach(), clipped])
             seen[:, batch.places] = torch.stack([scores.logprobs, scores.entropy]).detach()
             return share
 
-        grad_norms = self._steps(self.policy, minibatches, totals, head, lr)
+        first_inputs = replace(inputs, old_logprobs=None) if scores_first else inputs
+        grad_norms = self._steps(self.policy, minibatches[:1], totals[:1], partial(head, first_inputs), lr)
+        first_scores = None
+        if scores_first:
+            assert inputs.old_logprobs is not None
+            logprobs, entropy = seen.to("cpu", copy=True)
+            first_scores = Scores(logprobs=logprobs, entropy=entropy)
+            inputs = replace(inputs, old_logprobs=inputs.old_logprobs + logprobs)
+        grad_norms += self._steps(self.policy, minibatches[1:], totals[1:], partial(head, inputs), lr)
+
         losses, clipped = self._sum_over_replicas(totals).T.tolist()
         own_tokens = sum(minibatch.distinct_tokens for minibatch in minibatches)
         logprobs, entropy = seen.cpu()
@@ -78,6 +106,7 @@ class Learner:
             clipped=tuple(clipped),
             tokens=int(self._sum_over_replicas(torch.tensor([own_tokens]))),
             scores=Scores(logprobs=logprobs, entropy=entropy),
+            first_scores=first_scores,
             loss_scale=None if loss_scale is None else loss_scale.value,
         )
 
@@ -103,12 +132,12 @@ class Learner:
         ours = self._score(packed.shard, packed.minibatches, temperature).logprobs
         return packed.shard.mean((ours - packed.shard.rollout_logprobs()).abs())
 
-    def noise_clipped(self, packed: PackedStep, old: Scores, loss: LossConfig, temperature: float) -> float:
-        """The share of turns that rounding alone puts outside the clip band. Call it before the weights change."""
-        members, sample = rounding.pack_sample(packed, old.logprobs, self.layout)
+    def probe_rounding(self, packed: PackedStep, logprobs: Tensor, temperature: float) -> rounding.Probe:
+        """Score a few turns under another rounding, before the weights change. `logprobs` only guide the choice."""
+        members, sample = rounding.pack_sample(packed, logprobs, self.layout)
         with rounding.rounded_anew(self.policy.embedding):
             again = self._score(packed.shard, [sample], temperature)
-        return rounding.share_outside(packed.shard, old.logprobs, again.logprobs, members, loss)
+        return rounding.Probe(members, again.logprobs)
 
     def begin_rl(self) -> None:
         """The policy as it stands becomes the reference, and the critic's start."""
@@ -191,7 +220,8 @@ class Learner:
             seen[:, batch.places] = torch.stack([scores.logprobs, scores.entropy])
             return seen.new_zeros(())
 
-        self.policy.infer(_packs(minibatches), head, reference=reference)
+        if minibatches:
+            self.policy.infer(_packs(minibatches), head, reference=reference)
         logprobs, entropy = seen.cpu()
         return Scores(logprobs=logprobs, entropy=entropy)
 

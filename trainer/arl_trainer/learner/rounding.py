@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,13 @@ from arl_trainer.learner.packing import Layout, Minibatch, TurnNumbers, distinct
 
 SAMPLE_SHARE = 0.04  # of the tokens of one forward pass. A step's passes cost at least four
 SAMPLE_TURNS = 64
+
+
+class Probe(NamedTuple):
+    """A sample of turns, scored under another rounding."""
+
+    members: TurnNumbers
+    logprobs: Tensor  # over the shard's action tokens
 
 
 def pack_sample(packed: PackedStep, logprobs: Tensor, layout: Layout) -> tuple[TurnNumbers, Minibatch]:
@@ -39,11 +47,11 @@ def rounded_anew(embedding: torch.nn.Module | None) -> Iterator[None]:
         yield
 
 
-def share_outside(shard: Shard, logprobs: Tensor, again: Tensor, members: TurnNumbers, loss: LossConfig) -> float:
-    """From the sample's log-probs under another rounding, the expected share of all turns outside the band."""
-    places = _places(shard, members)
+def share_outside(shard: Shard, logprobs: Tensor, probe: Probe, loss: LossConfig) -> float:
+    """From the old policy's log-probs and the probe's, the expected share of all turns outside the band."""
+    places = _places(shard, probe.members)
     sensitivity = _sensitivity(logprobs)
-    squared_change = shard.total((again[places] - logprobs[places]).double().square().sum().item())
+    squared_change = shard.total((probe.logprobs[places] - logprobs[places]).double().square().sum().item())
     sampled_sensitivity = shard.total(sensitivity[places].sum().item())
     variance = sensitivity * squared_change / sampled_sensitivity
     turn_variance = shard.reduce_by_turn(variance, "sum") / torch.from_numpy(shard.reply_lengths) ** 2

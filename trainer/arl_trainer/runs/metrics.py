@@ -14,7 +14,7 @@ from torch import Tensor
 from arl_trainer.algorithms.filters import spread
 from arl_trainer.algorithms.strata import strata_metrics
 from arl_trainer.core.episodes import Summary, scored_returns, turns_of, with_losses
-from arl_trainer.core.records import LossInputs, Passes, Scores, UpdateStats
+from arl_trainer.core.records import LossInputs, Passes, UpdateStats
 from arl_trainer.core.rollouts import RolloutBatch, episodes_of
 from arl_trainer.core.shard import Shard
 
@@ -72,7 +72,7 @@ def training_metrics(
     episodes = episodes_of(batch.played)
     turns = turns_of(episodes)
     spreads = [spread(group.returns) for group in batch.played]
-    old_policy = passes.old_policy or _joined(stats.scores, passes.idle)  # a lone update is on-policy
+    old_policy = passes.old_policy or stats.scores.joined(passes.idle)  # a lone update is on-policy
     log_ratios = turn_means(stats.scores.logprobs - old_policy.logprobs, shard)
     is_bad = turn_means(inputs.advantages, shard) < 0
     assert inputs.rollout_logprobs is not None
@@ -113,12 +113,6 @@ def _explained_variance(values: Tensor, targets: Tensor, shard: Shard) -> float:
     unexplained = torch.tensor(shard.variance(targets - values))
     total = torch.tensor(shard.variance(targets))
     return 1 - (unexplained / total).item()  # as tensors, since the total may be 0
-
-
-def _joined(trained: Scores, idle: Scores | None) -> Scores:
-    if idle is None:
-        return trained
-    return Scores(logprobs=trained.logprobs + idle.logprobs, entropy=trained.entropy + idle.entropy)
 
 
 def _success_rate(episodes: Sequence[Summary]) -> float:

@@ -1,6 +1,9 @@
 """The training loop: after any SFT, each step rolls out, computes advantages, updates and syncs the weights."""
 
+from dataclasses import replace
+
 from arl_trainer.core.seeds import derive_seed
+from arl_trainer.learner.rounding import share_outside
 from arl_trainer.runs.run import Run
 from arl_trainer.training.components import Components
 from arl_trainer.training.sft import warm_up
@@ -33,24 +36,31 @@ def train_step(run: Run, parts: Components, step: int) -> None:
         parts.give_learner_the_device()
         seed = derive_seed(config.run.seed, step, "minibatches")
         packed = parts.dispatcher.pack_step(batch, config.algorithm, parts.estimator.idle_turns(batch.kept), seed)
-        passes = learner.forward_passes(packed, parts.estimator.needs(len(packed.minibatches)), temperature)
+        needs = parts.estimator.needs(len(packed.minibatches), checks_first=step == 1)
+        passes = learner.forward_passes(packed, needs, temperature)
         inputs = parts.estimator.loss_inputs(batch, packed.shard, passes)
         updates = packed.minibatches * config.algorithm.epochs
 
         on_policy_gap = None
         if batch.probe is not None:
             on_policy_gap = learner.logprob_gap(parts.dispatcher.pack_whole(batch.probe), temperature)
-        noise_clipped = 0.0  # a lone update's importance ratio is exactly 1
+        rounding_probe = None
         if len(updates) > 1 and config.algorithm.clips:
-            assert passes.old_policy is not None
-            noise_clipped = learner.noise_clipped(packed, passes.old_policy, loss, temperature)
-        run.record_rounding(noise_clipped)
+            rounding_probe = learner.probe_rounding(packed, packed.shard.rollout_logprobs(), temperature)
 
     with run.phase("update"):
         lr_factor = run.lr_factor(step)
-        stats = learner.update(updates, inputs, loss, temperature=temperature, lr=lr_factor * config.learner.lr)
+        lr = lr_factor * config.learner.lr
+        stats = learner.update(updates, inputs, loss, temperature=temperature, lr=lr, scores_first=needs.skips_first)
         stats = learner.update_critic(updates, inputs, loss, stats, lr=lr_factor * config.learner.critic_lr)
 
+    noise_clipped = 0.0  # a lone update's importance ratio is exactly 1
+    if passes.old_policy is not None:
+        old_policy = passes.old_policy.joined(stats.first_scores)
+        passes = replace(passes, old_policy=old_policy)
+        if rounding_probe is not None:
+            noise_clipped = share_outside(packed.shard, old_policy.logprobs, rounding_probe, loss)
+    run.record_rounding(noise_clipped)
     run.record_training(step, batch, packed.shard, passes, inputs, stats)
     if on_policy_gap is not None:
         run.record_on_policy_gap(on_policy_gap)

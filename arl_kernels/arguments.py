@@ -21,7 +21,7 @@ class HeadCall(NamedTuple):
     hidden: Tensor  # [N, H]
     weight: Tensor  # [V, H], this rank's shard
     bias: Tensor | None  # [V]
-    labels: Tensor  # [N] int64 global ids, or IGNORED
+    labels: Tensor  # [N] int64 global ids, or IGNORED; this and the next may be on the host
     inv_temperature: Tensor  # [N] float32
     logit_scale: float
     softcap: float | None
@@ -34,6 +34,9 @@ class HeadCall(NamedTuple):
     def leaves(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The arguments that can have a gradient."""
         return self.hidden, self.weight, self.bias
+
+    def new_floats(self, *shape: int) -> Tensor:
+        return self.hidden.new_empty(shape, dtype=torch.float32)
 
 
 HEAD_LEAVES = 3
@@ -62,7 +65,10 @@ def head_call(
 ) -> HeadCall:
     """Check the arguments that `linear_logprobs` documents, and flatten the batch to N rows."""
     check_backend(backend)
-    check_tensors(hidden=hidden, weight=weight, labels=labels, mask=mask, bias=bias)
+    check_tensors(hidden=hidden, weight=weight, bias=bias)
+    check_tensors(labels=labels, mask=mask)
+    if not labels.is_cpu:
+        check_tensors(hidden=hidden, labels=labels)
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden = hidden.to(dtype)
@@ -90,7 +96,7 @@ def head_call(
         weight=weight,
         bias=bias,
         labels=labels.reshape(-1),
-        inv_temperature=_inv_temperature(temperature, labels),
+        inv_temperature=_inv_temperature(temperature, hidden, labels),
         logit_scale=float(logit_scale),
         softcap=None if softcap is None else float(softcap),
         vocab_size=vocab_size,
@@ -149,21 +155,34 @@ def _check_layout(hidden: Tensor, weight: Tensor, labels: Tensor, mask: Tensor |
         raise ValueError(f"bias is {tuple(bias.shape)}, but weight has {weight.shape[0]} rows. Pass one value per row.")
 
 
-def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
-    """Return 1 / temperature for each row, as float32 [N]."""
+def check_weight_grad(weight_grad: Tensor, weight: Tensor) -> None:
+    check_tensors(weight=weight, weight_grad=weight_grad)
+    if weight_grad.dtype != torch.float32 or weight_grad.shape != weight.shape:
+        raise ValueError(
+            f"weight_grad is {weight_grad.dtype} {tuple(weight_grad.shape)}, but must be float32 and shaped like "
+            f"weight, {tuple(weight.shape)}."
+        )
+    if not weight_grad.is_contiguous():
+        raise ValueError(f"weight_grad has the strides {weight_grad.stride()}, but must be contiguous.")
+    if weight_grad.requires_grad:
+        raise ValueError("weight_grad requires a gradient, but is added to in place. Pass the parameter's gradient.")
+
+
+def _inv_temperature(temperature: float | Tensor, hidden: Tensor, labels: Tensor) -> Tensor:
+    """Return 1 / temperature for each row, as float32 [N]. What was on the host stays there, to be checked."""
     if not isinstance(temperature, Tensor):
         if not LOWEST_TEMPERATURE <= temperature < math.inf:
             raise ValueError(f"temperature is {temperature}, but {TEMPERATURE_RULE}")
-        return filled((labels.numel(),), 1 / temperature, torch.float32, labels.device)
+        return filled((labels.numel(),), 1 / temperature, torch.float32, "cpu")
     if temperature.requires_grad:
         raise ValueError("temperature requires a gradient, but gets none. Pass temperature.detach().")
-    if temperature.dim() > 0:
-        check_tensors(labels=labels, temperature=temperature)
+    if temperature.dim() > 0 and not temperature.is_cpu:
+        check_tensors(hidden=hidden, temperature=temperature)
     if not _broadcasts_to(temperature.shape, labels.shape):
         raise ValueError(
             f"temperature is {tuple(temperature.shape)}, which does not broadcast to labels, {tuple(labels.shape)}."
         )
-    inverse = temperature.to(labels.device, torch.float32).reciprocal()
+    inverse = temperature.float().reciprocal()
     return inverse.expand(labels.shape).reshape(-1)
 
 

@@ -8,9 +8,10 @@ from arl_kernels import backends
 from arl_kernels.arguments import check_backend, check_tensors
 from arl_kernels.config import LossConfig, LossStats
 from arl_kernels.loss_arguments import LOSS_SCHEMA, LossCall, NamedArgument, loss_call, per_token
-from arl_kernels.loss_plan import LossPlan, loss_stats
+from arl_kernels.loss_plan import LossPlan, loss_stats, with_host_values
 from arl_kernels.ops import define, pad_with_none, refuse_second_derivative
 from arl_kernels.records import NUM_SUMS
+from arl_kernels.transfers import to_device
 
 
 def policy_loss(
@@ -33,7 +34,7 @@ def policy_loss(
         logprobs: [A], under the policy being trained.
         old_logprobs: [A], before this batch's updates. None means on-policy: `logprobs`, detached.
         advantages: [A].
-        cu_seqlens: [S + 1] offsets that bound each turn. A turn may be empty.
+        cu_seqlens: [S + 1] offsets that bound each turn. A turn may be empty. On the host, they cost no sync.
         ref_logprobs: [A], needed with `config.kl_coef`.
         rollout_logprobs: [A], from the rollout engine, needed with `config.tis_cap`.
         entropy: [A], needed with `config.entropy_coef`.
@@ -60,12 +61,13 @@ def policy_loss(
 def _loss(logprobs: Tensor, entropy: Tensor | None, backend: str, *args: Any) -> tuple[Tensor, ...]:
     """Return the loss, its sums, and its gradients in `logprobs` and `entropy`."""
     kernels = backends.choose(backend, logprobs.device)
-    plan = LossPlan(LossCall(*args))
+    call, _ = with_host_values(LossCall(*args))
+    plan = LossPlan(call)
     if len(logprobs) == 0:
-        loss, sums = plan.finish(logprobs.new_zeros(NUM_SUMS))
+        loss, sums = plan.finish(logprobs.new_zeros(0, NUM_SUMS))
         return loss, sums, logprobs.new_zeros(0), logprobs.new_zeros(0)
     tokens = plan.tokens(logprobs, entropy)
-    result = kernels.segment_loss(tokens, plan.bounds.to(logprobs.device), plan.terms, plan.scale)
+    result = kernels.segment_loss(tokens, to_device(plan.bounds, logprobs.device), plan.terms, plan.scale)
     loss, sums = plan.finish(result.sums)
     return loss, sums, result.grad_logprobs, result.grad_entropy
 

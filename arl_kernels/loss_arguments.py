@@ -15,6 +15,7 @@ class NamedArgument(NamedTuple):
 
     name: str
     tensor: Tensor
+    beside: tuple[str, Tensor] | None = None  # the argument whose device they share, if that is another
 
 
 class LossCall(NamedTuple):
@@ -110,12 +111,27 @@ def per_token(like: NamedArgument, name: str, values: Tensor | None, needed_by: 
     """Check that an argument has one value for each token, and return it in float32."""
     if values is None:
         raise ValueError(f"{name} is missing, but {needed_by} needs it.")
-    check_tensors(**{like.name: like.tensor, name: values})
+    neighbour_name, neighbour = like.beside or (like.name, like.tensor)
+    check_tensors(**{neighbour_name: neighbour, name: values})
     if values.shape != like.tensor.shape:
         raise ValueError(
             f"{name} is {tuple(values.shape)}, but {like.name} is {tuple(like.tensor.shape)}. Pass one value per token."
         )
     return values.float()
+
+
+def checked_loss_scale(loss_scale: float | Tensor | None, device: torch.device) -> Tensor | None:
+    """The scale as one float32 number on the device. A tensor's value is not read, since that would be a host sync."""
+    if loss_scale is None:
+        return None
+    if not isinstance(loss_scale, Tensor):
+        if not 0 < abs(loss_scale) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"loss_scale is {loss_scale}, but must be finite and not 0.")
+        return filled((), loss_scale, torch.float32, device)
+    if loss_scale.numel() != 1:
+        raise ValueError(f"loss_scale is {tuple(loss_scale.shape)}, but must be one number.")
+    # A copy, since a gradient scaler changes its own in place.
+    return loss_scale.detach().reshape(()).to(device, torch.float32, copy=True, non_blocking=device.type == "cuda")
 
 
 def _check_counts(aggregation: str, num_tokens: object, num_sequences: object) -> None:

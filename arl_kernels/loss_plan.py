@@ -1,6 +1,7 @@
 """What a loss op works out on the host before its kernel runs, and the statistics that it reports afterwards."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from arl_kernels.config import LossStats
 from arl_kernels.loss_arguments import LossCall
 from arl_kernels.records import Terms, Tokens
+from arl_kernels.transfers import to_host
 
 # Places among the sums, which are in the order of LossStats.
 _LOSS_TERMS = slice(0, 3)  # policy, KL and entropy
@@ -18,9 +20,8 @@ class LossPlan:
     """A call's settings, segments and denominators, checked on the host."""
 
     def __init__(self, call: LossCall, rows: Tensor | None = None) -> None:
-        """With `rows`, which must be sorted, only those tokens count. `bounds` and `tokens` leave the others out."""
+        """With `rows`, which are sorted and on the host, only those tokens count. `bounds` leaves the others out."""
         self._call = call
-        self._rows = None if rows is None else rows.to(call.advantages.device)
         self.terms = _terms_of(call)
         self.bounds = _checked_bounds(call)
         if rows is not None:
@@ -37,28 +38,29 @@ class LossPlan:
         if call.aggregation == "seq-mean-token-const":
             self.scale /= self.terms.norm_length
 
-    def tokens(self, logprobs: Tensor, entropy: Tensor | None) -> Tokens:
-        """Gather the kernel's inputs. The two arguments already hold only the tokens that count."""
+    def tokens(self, logprobs: Tensor, entropy: Tensor | None, rows: Tensor | None = None) -> Tokens:
+        """Gather the kernel's inputs at `rows`. The first two arguments already hold only those."""
         call = self._call
-        inputs = [
-            logprobs,
-            self._counted(call.old_logprobs),
-            self._counted(call.advantages),
-            self._counted(call.ref_logprobs),
-            self._counted(call.rollout_logprobs),
-            entropy,
-        ]
+        given = [call.old_logprobs, call.advantages, call.ref_logprobs, call.rollout_logprobs]
+        if rows is not None:
+            given = [None if values is None else values[rows] for values in given]
+        inputs = [logprobs, *given, entropy]
         return Tokens._make(None if values is None else values.contiguous() for values in inputs)
 
-    def finish(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss and the statistics, from the sums over all segments."""
-        sums[_APPROX_KL] /= self.num_tokens
+    def finish(self, parts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss and the statistics, from the sums [parts, NUM_SUMS] of all segments."""
+        sums = parts.sum(0)
+        sums[_APPROX_KL].div_(self.num_tokens)
         return sums[_LOSS_TERMS].sum(), sums
 
-    def _counted(self, values: Tensor | None) -> Tensor | None:
-        if values is None or self._rows is None:
-            return values
-        return values[self._rows]
+
+def with_host_values(call: LossCall, *tensors: Tensor) -> tuple[LossCall, list[Tensor]]:
+    """Move what a plan reads to the host, and these tensors with it, in one sync."""
+    planned = {"cu_seqlens": call.cu_seqlens, "num_tokens": call.num_tokens, "num_sequences": call.num_sequences}
+    given = {name: values for name, values in planned.items() if values is not None}
+    read = to_host(*given.values(), *tensors)
+    changes: dict[str, Any] = dict(zip(given, read, strict=False))
+    return call._replace(**changes), read[len(given) :]
 
 
 def _terms_of(call: LossCall) -> Terms:
@@ -69,8 +71,8 @@ def _terms_of(call: LossCall) -> Terms:
 
 
 def _checked_bounds(call: LossCall) -> Tensor:
-    """`cu_seqlens` as int64 on the host."""
-    bounds = call.cu_seqlens.to("cpu", torch.int64).contiguous()
+    """`cu_seqlens` as int64."""
+    bounds = call.cu_seqlens.long().contiguous()
     tokens = len(call.advantages)
     if bounds[0] != 0 or bounds[-1] != tokens or (bounds.diff() < 0).any():
         raise ValueError(

@@ -8,19 +8,24 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 from arl_kernels.arguments import HeadCall
+from arl_kernels.gradients import halves_of
 
 
 def define(name: str, schema: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
     """Register a function of positional arguments as torch.ops.arl_kernels.NAME."""
 
     def register(function: Callable[..., Any]) -> CustomOpDef:
-        def without_autocast(*args: Any) -> Any:
-            with torch.autocast(args[0].device.type, enabled=False):
+        def run(*args: Any) -> Any:
+            with without_autocast(args[0].device):
                 return function(*args)
 
-        return torch.library.custom_op(f"arl_kernels::{name}", without_autocast, mutates_args=(), schema=schema)
+        return torch.library.custom_op(f"arl_kernels::{name}", run, mutates_args=(), schema=schema)
 
     return register
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
 
 
 def refuse_second_derivative(name: str) -> None:
@@ -42,11 +47,15 @@ def pad_with_none(grads: list[Tensor | None], num_inputs: int) -> tuple[Tensor |
     return *grads, *padding
 
 
-def fake_gradients(call: HeadCall, wanted: list[bool], hidden_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Empty tensors like those that Schedule.finish returns, for tracing."""
+def fake_gradients(call: HeadCall, wanted: list[bool], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Empty tensors like those that Gradients.finish returns, for tracing."""
     wants_hidden, wants_weight, wants_bias = wanted
-    floats = call.inv_temperature.new_empty
-    hidden = floats(call.hidden.shape, dtype=hidden_dtype) if wants_hidden else floats(0)
-    weight = floats(call.weight.shape) if wants_weight else floats(0)
-    bias = floats(call.weight.shape[0]) if wants_bias else floats(0)
-    return hidden, weight, bias
+    vocab, width = call.weight.shape
+    hidden = call.hidden.new_empty(call.hidden.shape, dtype=dtype) if wants_hidden else call.new_floats(0)
+    bias = call.new_floats(vocab if wants_bias else 0)
+    if not wants_weight:
+        return hidden, call.new_floats(0), call.new_floats(0), bias
+    if dtype == call.weight.dtype:
+        return hidden, call.weight.new_empty(vocab, width), call.new_floats(0), bias
+    first_half, second_half = (call.new_floats(rows, width) for rows in halves_of(vocab))
+    return hidden, first_half, second_half, bias

@@ -22,19 +22,30 @@ class Head:
     bias: Tensor | None  # [V] float32
     logit_scale: float
     softcap: float | None
+    first_id: int = 0  # of this shard
 
     @property
     def workspace_dtype(self) -> torch.dtype:
         return workspace_dtype_for(self.weight.dtype)
 
 
+class Source(NamedTuple):
+    """All N rows of a call, on the head's device."""
+
+    hidden: Tensor  # [N, H]
+    labels: Tensor  # [N] int64 global ids, contiguous
+    inv_temperature: Tensor  # [N] float32, contiguous
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Chunk:
     """C scored rows, few enough for the workspace."""
 
+    rows: Tensor  # [C] int64, their places in the call
     hidden: Tensor  # [C, H], contiguous
-    labels: Tensor  # [C] int64, counted from this shard's first row; may lie outside the shard
+    labels: Tensor  # [C] int32, counted from this shard's first row; may lie outside the shard
     inv_temperature: Tensor  # [C] float32
+    label_logits: Tensor  # [2, C] float32: the first sweep's reference, and the label's logit; 0 on other shards
 
 
 class RowStats(NamedTuple):
@@ -48,13 +59,34 @@ class RowStats(NamedTuple):
     log_total: Tensor  # the log of the sum of e over every column
 
 
+class Upstream(NamedTuple):
+    """The gradients that arrive for some rows' results, as float32."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    loss_scale: Tensor | None = None  # one number, which multiplies both
+
+    def between(self, span: slice) -> "Upstream":
+        entropy = None if self.entropy is None else self.entropy[span]
+        return Upstream(self.logprobs[span], entropy, self.loss_scale)
+
+
 class RowPass(NamedTuple):
     """Turns an exponential e into a logit's gradient, e (constant + slope log e) (1 - tanh²). All float32 [C]."""
 
     constant: Tensor
     slope: Tensor
+    label_grad: Tensor  # stands in the label's cell. It comes from the float32 statistics
     ref: Tensor
     inv_cap: Tensor | None  # tanh = (log e + ref) inv_cap
+
+
+class RowGradients(NamedTuple):
+    """The gradient of a chunk's products x · w is `scale[:, None]` times the workspace, after any row pass."""
+
+    scale: Tensor  # [C] float32
+    scaled_hidden: Tensor  # [C, H], in the dtype of the backward GEMMs
+    row_pass: RowPass | None
 
 
 class Terms(NamedTuple):
@@ -92,6 +124,6 @@ class Tokens(NamedTuple):
 class SegmentLoss(NamedTuple):
     """What a backend returns for a run of turns."""
 
-    sums: Tensor  # [NUM_SUMS], in the order of LossStats; the last is not yet divided by the token count
+    sums: Tensor  # [parts, NUM_SUMS], in the order of LossStats; the last is not yet divided by the token count
     grad_logprobs: Tensor  # [A]
     grad_entropy: Tensor  # [A]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from arl_kernels.backward import cpu_has_bf16
+from arl_kernels.backends.plain import cpu_has_bf16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cuda":

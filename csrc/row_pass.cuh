@@ -8,7 +8,7 @@
 struct Slice {
   const float* products;         // [rows, products_pitch]; the pitch is a multiple of 4
   const float* bias;             // [columns], or null
-  const int64_t* labels;         // [rows]
+  const int32_t* labels;         // [rows]
   const float* ref;              // [rows]
   const float* inv_temperature;  // [rows]
   void* workspace;               // [rows, workspace_pitch], from this slice's first column; or null

@@ -93,7 +93,7 @@ class CpuBackend(Backend):
         rows, width = chunk.hidden.shape
         padded_rows = round_up(rows, _ROW_ALIGN)
         padding = (0, padded_rows - rows)
-        labels = pad(chunk.labels.int(), padding)
+        labels = pad(chunk.labels, padding)
         ref = pad(ref, padding)
         inv_temperature = pad(chunk.inv_temperature, padding)
         sums = ref.new_empty(3, padded_rows)
@@ -117,4 +117,4 @@ class CpuBackend(Backend):
         )
         if not _library().arl_head_forward(self._build, problem, torch.get_num_threads()):
             raise MemoryError("arl_kernels ran out of memory. Pass a smaller workspace_bytes.")
-        return sums[:, :rows]
+        return sums[None, :, :rows]

@@ -70,7 +70,7 @@ def segment_loss(tokens: Tokens, bounds: Tensor, terms: Terms, scale: float) -> 
         masked.sum(),
         -token_log_ratio.sum(),
     ]
-    return SegmentLoss(torch.stack([total.float() for total in sums]), grad_logprobs, grad_entropy)
+    return SegmentLoss(torch.stack([total.float() for total in sums])[None], grad_logprobs, grad_entropy)
 
 
 def _objective(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, terms: Terms) -> _TokenLosses:

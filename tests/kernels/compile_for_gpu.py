@@ -15,8 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from arl_kernels import forward
 from arl_kernels.backends import gpu
-from arl_kernels.records import Chunk, Head, RowPass, Terms, Tokens
+from arl_kernels.records import Chunk, Head, RowStats, Source, Terms, Tokens, Upstream
 from tests.support.triton_on_cpu import pretend_card
 
 INSTRUCTIONS = {
@@ -25,6 +26,8 @@ INSTRUCTIONS = {
     "tcgen05": r"tcgen05\.mma",
     "cp.async": r"cp\.async\.c[ag]",
     "tma": r"cp\.async\.bulk\.tensor",
+    "ex2": r"\bex2\.approx",
+    "lg2": r"\blg2\.approx",
     "atomic": r"\b(atom|red)\.global",
 }
 
@@ -35,6 +38,7 @@ def describe(kernel):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     return {
+        "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
@@ -42,37 +46,65 @@ def describe(kernel):
     }
 
 
-def sweep(backend, dtype=torch.bfloat16, rows=100, width=256, keep=True, bias=False, softcap=False):
+def head_and_chunk(dtype=torch.bfloat16, rows=100, width=256, bias=False, softcap=False):
     weight = torch.zeros(1000, width, dtype=dtype)
-    floats = torch.zeros(rows)
     head = Head(
         weight=weight, bias=torch.zeros(1000) if bias else None, logit_scale=1.0, softcap=30.0 if softcap else None
     )
-    chunk = Chunk(hidden=weight[:rows].clone(), labels=floats.long(), inv_temperature=floats)
+    floats = torch.zeros(rows)
+    chunk = Chunk(
+        rows=floats.long(),
+        hidden=weight[:rows].clone(),
+        labels=floats.int(),
+        inv_temperature=floats,
+        label_logits=torch.zeros(2, rows),
+    )
+    return head, chunk
+
+
+def score(backend, keep=True, **options):
+    head, chunk = head_and_chunk(**options)
+    rows = len(chunk.rows)
     storage = torch.empty(rows * 1024, dtype=head.workspace_dtype)
     workspace = backend.workspace_view(head, rows, storage) if keep else None
-    backend.sweep(head, chunk, floats, workspace)
-    backend.sweep_again(head, chunk, floats, workspace, floats.bool())
+    forward.score(backend, head, chunk, workspace, None, RowStats(*torch.zeros(6, rows)))
+
+
+def around_the_gemms(backend, entropy=True, **options):
+    head, chunk = head_and_chunk(**options)
+    floats = chunk.inv_temperature
+    backend.gather(head, Source(chunk.hidden, chunk.rows, floats), chunk.rows)
+    upstream = Upstream(floats, floats, floats[0]) if entropy else Upstream(floats, None)
+    plan = backend.plan_gradients(head, chunk, RowStats(*torch.zeros(6, len(floats))), upstream)
+    if plan.row_pass is not None:
+        block = torch.zeros(len(floats), 1024, dtype=head.workspace_dtype)
+        backend.row_pass(block, chunk.labels, 0, plan.row_pass, kept=False)
+    backend.store_rows(chunk.hidden.float(), floats, chunk.rows, chunk.hidden)
+    backend.rescale(head.weight, floats[0])
 
 
 def launches(backend):
-    """Yield a name after each launch."""
+    """Yield a name after each group of launches."""
     for keep, bias, softcap in product([True, False], repeat=3):
-        sweep(backend, keep=keep, bias=bias, softcap=softcap)
+        score(backend, keep=keep, bias=bias, softcap=softcap)
         yield f"gemm bf16 {keep=} {bias=} {softcap=}"
+    around_the_gemms(backend)
+    yield "rows bf16"
     for rows in (1, 128, 333):
-        sweep(backend, rows=rows)
+        score(backend, rows=rows)
+        around_the_gemms(backend, rows=rows)
     yield "other row counts"
-    sweep(backend, torch.float16)
+    score(backend, dtype=torch.float16)
     yield "gemm fp16"
-    sweep(backend, torch.float32, bias=True, softcap=True)
+    score(backend, dtype=torch.float32, bias=True, softcap=True)
     yield "float32"
-    sweep(backend, width=100, bias=True, softcap=True)
+    score(backend, width=100, bias=True, softcap=True)
     yield "unaligned"
+    around_the_gemms(backend, dtype=torch.float16, entropy=False)
+    yield "rows fp16"
+    around_the_gemms(backend, dtype=torch.float32, bias=True, softcap=True)
+    yield "rows float32"
     floats = torch.zeros(8)
-    for dtype, inv_cap in ((torch.bfloat16, None), (torch.bfloat16, floats), (torch.float32, floats)):
-        backend.row_pass(torch.zeros(8, 1024, dtype=dtype), RowPass(floats, floats, floats, inv_cap), dtype)
-        yield f"row pass {dtype} softcap={inv_cap is not None}"
     for objective, estimator, aggregation, extra in (
         ("gspo", "k3", "seq-mean-token-mean", floats),
         ("ppo", "k3", "token-mean", floats),

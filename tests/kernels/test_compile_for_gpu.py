@@ -15,9 +15,13 @@ def test_every_kernel_compiles_without_spills(capability, shared_kib, needed):
     results = {line["name"]: line["new"] for line in map(json.loads, output.splitlines())}
     assert results.pop("other row counts") == []
     assert sum(name.startswith("gemm") for name in results) == 9
-    for name, (kernel,) in results.items():
-        assert kernel["spilled"] == 0, name
-        assert kernel["shared"] <= shared_kib * 1024, name
-        assert "atomic" not in kernel["instructions"], name
+    for name, kernels in results.items():
+        assert kernels, name
+        for kernel in kernels:
+            assert kernel["spilled"] == 0, (name, kernel)
+            assert kernel["shared"] <= shared_kib * 1024, (name, kernel)
+            assert "atomic" not in kernel["instructions"], (name, kernel)
+            assert kernel["kernel"] != "row_pass" or "lg2" in kernel["instructions"], name
         if name.startswith("gemm"):
-            assert needed <= set(kernel["instructions"]), name
+            (gemm,) = [kernel for kernel in kernels if kernel["kernel"] == "head_forward"]
+            assert needed | {"ex2"} <= set(gemm["instructions"]), name

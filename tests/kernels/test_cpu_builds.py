@@ -47,7 +47,7 @@ def test_each_build_matches_float64(build, dtype):
 
 
 def test_the_bf16_gemm_path_of_newer_cpus(monkeypatch):
-    monkeypatch.setattr("arl_kernels.backward.cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("arl_kernels.backends.plain.cpu_has_bf16", lambda: True)
     hidden, weight, labels = head_inputs(40, 24, 2100, torch.bfloat16)
     got, _ = linear_logprobs(hidden, weight, labels, workspace_bytes=80_000)
     want, _ = exact_logprobs(hidden, weight, labels)

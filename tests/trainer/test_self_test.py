@@ -34,7 +34,7 @@ def compare(model, only=None, **changes):
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "float16"), ("gemma2", "bfloat16"), ("cohere", "float32")])
 def test_sound_kernels_pass(tmp_path, family, dtype):
     model = save_tiny_model(tmp_path, family, **FAMILIES[family])
-    assert compare(model, model__dtype=dtype)[:3] == ["head_forward", "row_pass", "segment_loss"]
+    assert compare(model, model__dtype=dtype)[:4] == ["head_forward", "row_pass", "rescale", "segment_loss"]
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"strata"}))
@@ -51,7 +51,7 @@ def a_little_more(result):
 )
 def test_a_kernel_that_is_5_percent_off_is_named(tiny_model, monkeypatch, method, kernel):
     real = getattr(TritonBackend, method)
-    monkeypatch.setattr(TritonBackend, method, lambda *args: a_little_more(real(*args)))
+    monkeypatch.setattr(TritonBackend, method, lambda *args, **options: a_little_more(real(*args, **options)))
     with pytest.raises(
         UsageError, match=f"On a card, in float16, the kernel {kernel} differs.*--learner.kernels torch"
     ):
@@ -61,7 +61,7 @@ def test_a_kernel_that_is_5_percent_off_is_named(tiny_model, monkeypatch, method
 
 def test_a_kernel_that_gives_nan_or_does_not_compile_is_named(tiny_model, monkeypatch):
     real = TritonBackend.row_pass
-    monkeypatch.setattr(TritonBackend, "row_pass", lambda *args: real(*args) * torch.nan)
+    monkeypatch.setattr(TritonBackend, "row_pass", lambda *args, **options: real(*args, **options) * torch.nan)
     with pytest.raises(UsageError, match="row_pass differs from plain PyTorch by nan"):
         compare(tiny_model)
     monkeypatch.setattr(TritonBackend, "sweep", lambda *_: 1 / 0)

@@ -9,14 +9,35 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from arl_kernels.backends.gpu import head as head_kernels
+from arl_kernels.backends.gpu import rows as row_kernels
 from arl_kernels.backends.gpu import segments
 from arl_kernels.backends.gpu.tiles import Tile, choose_tile
-from arl_kernels.backends.plain import Backend, merge_partials
-from arl_kernels.records import NUM_SUMS, Chunk, Head, RowPass, SegmentLoss, Terms, Tokens
-from arl_kernels.sizes import round_up
+from arl_kernels.backends.plain import GPU_BLOCK_MULTIPLE, Backend
+from arl_kernels.gradients import SCRATCH_SHARE
+from arl_kernels.records import (
+    NUM_SUMS,
+    Chunk,
+    Head,
+    RowGradients,
+    RowPass,
+    RowStats,
+    SegmentLoss,
+    Source,
+    Terms,
+    Tokens,
+    Upstream,
+    workspace_dtype_for,
+)
+from arl_kernels.sizes import ceil_div, round_up
 
 PITCH_MULTIPLE = 64
-ROW_PASS_COLUMNS = 1024  # for each program
+ROW_PASS_COLUMNS = 2048  # for each program
+ROW_BLOCK = 1024  # the entries of a hidden row that a program takes at a time
+MERGED_ROWS = 32  # for each program
+MERGED_TILES = 32  # that it takes at a time
+RESCALE_BLOCK = 4096
+RESCALE_WAVES = 8  # programs for each multiprocessor
+PARTIALS_SHARE = 16  # the tiles' statistics take under a sixteenth of the workspace
 SEGMENT_BLOCK = 256  # the tokens that a program takes at a time
 # Major compute capabilities. Consumer Blackwell (12.x) has TMA, but too little shared memory for the tiles that use it.
 TMA_CARDS = (9, 10)
@@ -52,37 +73,177 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self._card = describe(device)
         self._device = device
+        self._numbers = torch.empty(0, dtype=torch.int32)  # 0, 1, 2 and so on, on the device once a sweep needs them
 
     def __str__(self) -> str:
         return "the Triton kernels"
 
+    def rows_within(self, budget: int, weight: Tensor, *, kept: bool) -> int:
+        if kept or weight.dtype == torch.float16:  # the backward pass copies blocks of the workspace, or of the weight
+            budget -= budget // SCRATCH_SHARE
+        vocab, width = weight.shape
+        size = workspace_dtype_for(weight.dtype).itemsize
+        exponentials = _pitch(vocab) * size
+        gathered = width * size
+        backward = width * (size + 4)  # the scaled row, and its float32 gradient
+        return budget // (exponentials + gathered + max(exponentials // PARTIALS_SHARE, backward))
+
     def workspace_shape(self, head: Head, rows: int) -> tuple[int, int, int]:
         return rows, len(head.weight), _pitch(len(head.weight))
 
-    def sweep(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None) -> Tensor:
-        tile, tma = self._tile(head)
-        count = triton.cdiv(len(ref), tile.rows)
-        blocks = torch.arange(count, dtype=torch.int32, device=self._device)
-        num_blocks = blocks.new_full((1,), count)
-        return self._launch(head, chunk, ref, workspace, blocks, num_blocks, tile, tma)
-
-    def sweep_again(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None, wanted: Tensor) -> Tensor:
-        tile, tma = self._tile(head)
-        padding = round_up(len(wanted), tile.rows) - len(wanted)
-        wanted_by_block = torch.nn.functional.pad(wanted, (0, padding)).view(-1, tile.rows)
-        needed = wanted_by_block.any(1)
-        # Sorting lists the needed blocks first. Unlike nonzero, it needs no host sync.
-        blocks = needed.int().argsort(descending=True, stable=True).int()
-        num_blocks = needed.sum(dtype=torch.int32)
-        return self._launch(head, chunk, ref, workspace, blocks, num_blocks, tile, tma)
-
-    def row_pass(self, block: Tensor, rows: RowPass, dtype: torch.dtype) -> Tensor:
-        height, width = block.shape
-        out = block.new_empty(height, _pitch(width), dtype=dtype)
-        grid = (height, triton.cdiv(width, ROW_PASS_COLUMNS))
+    def gather(self, head: Head, source: Source, rows: Tensor) -> Chunk:
+        count = len(rows)
+        vocab, width = head.weight.shape
+        chunk = Chunk(
+            rows=rows,
+            hidden=source.hidden.new_empty(count, width),
+            labels=rows.new_empty(count, dtype=torch.int32),
+            inv_temperature=source.inv_temperature.new_empty(count),
+            label_logits=source.inv_temperature.new_empty(2, count),
+        )
         with self._current():
-            head_kernels.row_pass[grid](block, out, *rows, block.stride(0), out.stride(0), COLUMNS=ROW_PASS_COLUMNS)
-        return out[:, :width]
+            row_kernels.gather_rows[(count,)](
+                *source,
+                rows,
+                head.weight,
+                head.bias,
+                chunk.hidden,
+                chunk.labels,
+                chunk.inv_temperature,
+                chunk.label_logits,
+                *source.hidden.stride(),
+                head.first_id,
+                vocab,
+                width,
+                head.logit_scale,
+                head.softcap,
+                BLOCK=ROW_BLOCK,
+            )
+        return chunk
+
+    def sweep(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None) -> Tensor:
+        tile, _ = self._tile(head)
+        count = ceil_div(len(ref), tile.rows)
+        if len(self._numbers) <= count:
+            self._numbers = torch.arange(2 * count, dtype=torch.int32, device=self._device)
+        partials = ref.new_empty(ceil_div(len(head.weight), tile.columns), 3, len(ref))
+        self._launch(head, chunk, ref, workspace, partials, self._numbers, num_blocks=self._numbers[count])
+        return partials
+
+    def merge(self, partials: Tensor) -> Tensor:
+        tiles, _, count = partials.shape
+        merged = partials.new_empty(3, count)
+        with self._current():
+            row_kernels.merge_tiles[(ceil_div(count, MERGED_ROWS),)](
+                partials, merged, tiles, count, ROWS=MERGED_ROWS, TILES=MERGED_TILES
+            )
+        return merged
+
+    def guard(self, head: Head, chunk: Chunk, top: Tensor, workspace: Tensor | None, partials: Tensor) -> Tensor:
+        tile, _ = self._tile(head)
+        ref = torch.empty_like(top)
+        blocks = top.new_empty(ceil_div(len(top), tile.rows), dtype=torch.int32)
+        num_blocks = blocks.new_empty(1)
+        with self._current():
+            row_kernels.guard_rows[(1,)](chunk.label_logits, top, ref, blocks, num_blocks, len(top), ROWS=tile.rows)
+        if len(head.weight) > 0:
+            self._launch(head, chunk, ref, workspace, partials, blocks, num_blocks)
+        return ref
+
+    def finish_rows(
+        self, chunk: Chunk, ref: Tensor, partials: Tensor, workspace: Tensor | None, into: RowStats
+    ) -> None:
+        tiles, _, count = partials.shape
+        vocab = 0 if workspace is None else workspace.shape[1]
+        with self._current():
+            row_kernels.finish_rows[(ceil_div(count, MERGED_ROWS),)](
+                *into,
+                partials,
+                chunk.label_logits,
+                ref,
+                chunk.labels,
+                workspace,
+                tiles,
+                count,
+                vocab,
+                _pitch(vocab),
+                ROWS=MERGED_ROWS,
+                TILES=MERGED_TILES,
+            )
+
+    def gemm_dtype(self, head: Head) -> torch.dtype:
+        return head.workspace_dtype
+
+    def plan_gradients(self, head: Head, chunk: Chunk, stats: RowStats, upstream: Upstream) -> RowGradients:
+        count, width = chunk.hidden.shape
+        scale, constant, slope, label_grad, inv_cap = stats.ref.new_empty(5, count)
+        scaled_hidden = torch.empty_like(chunk.hidden, dtype=self.gemm_dtype(head))
+        with self._current():
+            row_kernels.plan_gradients[(count,)](
+                stats.logprob,
+                stats.entropy,
+                stats.target,
+                stats.rest,
+                stats.log_total,
+                *upstream,
+                scale,
+                constant,
+                slope,
+                label_grad,
+                inv_cap,
+                chunk.inv_temperature,
+                chunk.hidden,
+                scaled_hidden,
+                width,
+                head.logit_scale,
+                head.softcap,
+                BLOCK=ROW_BLOCK,
+            )
+        if upstream.entropy is None and head.softcap is None:
+            return RowGradients(scale, scaled_hidden, None)
+        row_pass = RowPass(constant, slope, label_grad, stats.ref, None if head.softcap is None else inv_cap)
+        return RowGradients(scale, scaled_hidden, row_pass)
+
+    def backward_columns(self, head: Head, plan: RowGradients, budget: int, *, kept: bool) -> int:
+        vocab, width = head.weight.shape
+        copied_entries = 0  # of each column
+        if kept and plan.row_pass is not None:
+            copied_entries += len(plan.scale)
+        if plan.scaled_hidden.dtype != head.weight.dtype:
+            copied_entries += width
+        if copied_entries == 0:
+            return vocab
+        columns = budget // SCRATCH_SHARE // (copied_entries * plan.scaled_hidden.element_size())
+        return max(GPU_BLOCK_MULTIPLE, columns - columns % GPU_BLOCK_MULTIPLE)
+
+    def row_pass(self, block: Tensor, labels: Tensor, first_column: int, rows: RowPass, *, kept: bool) -> Tensor:
+        height, width = block.shape
+        out = block.new_empty(height, _pitch(width))[:, :width] if kept else block
+        with self._current():
+            head_kernels.row_pass[(height, ceil_div(width, ROW_PASS_COLUMNS))](
+                block,
+                out,
+                labels,
+                *rows,
+                first_column,
+                _pitch(width),
+                block.stride(0),
+                out.stride(0),
+                COLUMNS=ROW_PASS_COLUMNS,
+            )
+        return out
+
+    def store_rows(self, values: Tensor, scale: Tensor, rows: Tensor, into: Tensor) -> None:
+        count, width = values.shape
+        with self._current():
+            row_kernels.store_rows[(count,)](values, scale, rows, into, width, BLOCK=ROW_BLOCK)
+
+    def rescale(self, grad: Tensor, factor: Tensor) -> Tensor:
+        with self._current():
+            row_kernels.rescale[(RESCALE_WAVES * self._card.multiprocessors,)](
+                grad, factor, grad.numel(), BLOCK=RESCALE_BLOCK
+            )
+        return grad
 
     def segment_loss(self, tokens: Tokens, bounds: Tensor, terms: Terms, scale: float) -> SegmentLoss:
         if tokens.old_logprobs is None:
@@ -113,7 +274,7 @@ class TritonBackend(Backend):
                 PER_SEGMENT_MEAN=terms.aggregation == "seq-mean-token-mean",
                 BLOCK=SEGMENT_BLOCK,
             )
-        return SegmentLoss(sums.sum(0), grad_logprobs, grad_entropy)
+        return SegmentLoss(sums, grad_logprobs, grad_entropy)
 
     def _current(self) -> AbstractContextManager[None]:
         """Triton launches on the current device, whichever holds the tensors."""
@@ -131,12 +292,12 @@ class TritonBackend(Backend):
         chunk: Chunk,
         ref: Tensor,
         workspace: Tensor | None,
+        partials: Tensor,
         blocks: Tensor,
         num_blocks: Tensor,
-        tile: Tile,
-        tma: bool,
-    ) -> Tensor:
+    ) -> None:
         """Run the forward GEMM on the first `num_blocks` of these row blocks."""
+        tile, tma = self._tile(head)
 
         def operand(matrix: Tensor | None, *block_shape: int) -> Any:
             if matrix is None or not tma:
@@ -145,14 +306,13 @@ class TritonBackend(Backend):
 
         num_rows = len(ref)
         vocab, width = head.weight.shape
-        partials = ref.new_empty(triton.cdiv(vocab, tile.columns), 3, num_rows)
         with self._current():
             head_kernels.head_forward[(self._card.multiprocessors,)](
                 operand(chunk.hidden, tile.rows, tile.depth),
                 operand(head.weight, tile.columns, tile.depth),
                 operand(workspace, tile.rows, tile.columns),
                 head.bias,
-                chunk.labels.int(),
+                chunk.labels,
                 ref,
                 chunk.inv_temperature,
                 partials,
@@ -172,4 +332,3 @@ class TritonBackend(Backend):
                 num_stages=tile.stages,
                 maxnreg=tile.registers,
             )
-        return merge_partials(partials)

@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 
 ABSENT = tl.constexpr(-1e30)  # stands for a column that is left out; finite, so that e * d is 0 and not NaN
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -25,7 +28,7 @@ def _load_rows(
     return tl.load(matrix + rows.to(tl.int64) * width + depths, (rows < height) & (depths < width), 0.0)
 
 
-@triton.jit(do_not_specialize=["num_rows", "vocab"])
+@triton.jit(do_not_specialize=["num_rows", "vocab"], do_not_specialize_on_alignment=["num_blocks"])
 def head_forward(
     hidden: tl.tensor,  # [num_rows, width]; with TMA, this, weight and workspace are tensor descriptors
     weight: tl.tensor,  # [vocab, width]
@@ -74,19 +77,20 @@ def head_forward(
             u = tl.where(u < ABSENT, ABSENT, u)  # a bias of -inf bans a token
         if softcap is not None:  # from exp, since the hardware's tanh has only about 11 good bits
             u = softcap - 2.0 * softcap / (tl.exp(u * (2.0 * logit_scale / softcap)) + 1.0)
-        gain = tl.load(inv_temperature + rows, live, 1.0)
+        # d is in bits until it is summed, since the hardware's exponential is that of 2.
+        gain = tl.load(inv_temperature + rows, live, 1.0) * LOG2_E
         if softcap is None:
             gain *= logit_scale
-        d = u * gain[:, None] - tl.load(ref + rows, live, 0.0)[:, None]
+        d = u * gain[:, None] - (tl.load(ref + rows, live, 0.0) * LOG2_E)[:, None]
         label = tl.load(labels + rows, live, -1)
         counted = (columns[None, :] < vocab) & (columns[None, :] != label[:, None])
         d = tl.where(counted, d, ABSENT)
 
         partial = partials + tile.to(tl.int64) * 3 * num_rows + rows
-        tl.store(partial, tl.max(d, 1), live)
-        e = tl.exp(d)  # may overflow, in a row that the guard then redoes
+        tl.store(partial, tl.max(d, 1) * LN_2, live)
+        e = tl.exp2(d)  # may overflow, in a row that the guard then redoes
         tl.store(partial + num_rows, tl.sum(e, 1), live)
-        tl.store(partial + 2 * num_rows, tl.sum(e * d, 1), live)
+        tl.store(partial + 2 * num_rows, tl.sum(e * d, 1) * LN_2, live)
         if workspace is not None:
             if TMA:
                 workspace.store([first_row, first_column], e.to(tl.bfloat16))
@@ -96,13 +100,30 @@ def head_forward(
 
 
 @triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """The hardware's own logarithm, good to 22 bits. Triton's is some twenty instructions."""
+    if INTERPRETED:
+        log = tl.log2(x)
+    else:
+        log = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return log
+
+
+@triton.jit(
+    do_not_specialize=["first_column"],
+    do_not_specialize_on_alignment=["constant", "slope", "label_grad", "ref", "inv_cap"],
+)
 def row_pass(
-    block: tl.tensor,  # [rows, out_pitch] of the workspace
-    out: tl.tensor,  # [rows, out_pitch]
+    block: tl.tensor,  # [rows, width] of the workspace
+    out: tl.tensor,  # [rows, width]; it may be the block
+    labels: tl.tensor,
     constant: tl.tensor,
     slope: tl.tensor,
+    label_grad: tl.tensor,
     ref: tl.tensor,
     inv_cap: tl.tensor,  # or None
+    first_column: tl.tensor,
+    width: tl.tensor,  # rounded up to a multiple of 64, as pitches are, which keeps the accesses vectorised
     pitch: tl.tensor,
     out_pitch: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -110,12 +131,12 @@ def row_pass(
     """Turn exponentials into the logits' gradients, as records.RowPass describes."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    # Pitches are multiples of 64, and reading up to one keeps the accesses vectorised.
-    inside = columns < out_pitch
+    inside = columns < width
     e = tl.load(block + row * pitch + columns, inside, 0.0).to(tl.float32)
-    log = tl.log(tl.maximum(e, 1e-37))
-    grad = e * (tl.load(constant + row) + tl.load(slope + row) * log)
+    bits = _log2(tl.maximum(e, 1e-37))
+    grad = e * (tl.load(constant + row) + tl.load(slope + row) * LN_2 * bits)
     if inv_cap is not None:
-        tanh = (log + tl.load(ref + row)) * tl.load(inv_cap + row)
+        tanh = (bits * LN_2 + tl.load(ref + row)) * tl.load(inv_cap + row)
         grad *= tl.maximum(1.0 - tanh * tanh, 0.0)
+    grad = tl.where(columns == tl.load(labels + row) - first_column, tl.load(label_grad + row), grad)
     tl.store(out + row * out_pitch + columns, grad.to(out.dtype.element_ty), inside)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from arl_kernels.backends.gpu import TritonBackend
-from arl_kernels.backends.plain import merge_partials
 from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.records import Chunk, Head
 from arl_kernels.sizes import ceil_div, round_up
@@ -43,6 +42,9 @@ def _library() -> ctypes.CDLL:
 class LibraryGemmBackend(TritonBackend):
     """The overflow guard's second sweep stays with Triton, which can skip it without a host sync."""
 
+    def rows_within(self, budget: int, weight: Tensor, *, kept: bool) -> int:
+        return super().rows_within(budget, weight, kept=True)  # a slice takes the room of a kept workspace's scratch
+
     def sweep(self, head: Head, chunk: Chunk, ref: Tensor, workspace: Tensor | None) -> Tensor:
         rows = len(ref)
         vocab = len(head.weight)
@@ -76,7 +78,18 @@ class LibraryGemmBackend(TritonBackend):
                 failure = _library().arl_row_pass(piece, ref.device.index or 0, stream)
             if failure:
                 raise RuntimeError(f"The CUDA row pass failed: {failure.decode()}. It runs on sm_90 and sm_100.")
-        return merge_partials(partials)
+        return partials
+
+    def guard(self, head: Head, chunk: Chunk, top: Tensor, workspace: Tensor | None, partials: Tensor) -> Tensor:
+        """Triton's tiles are not this sweep's slices, so a moved row gets its merged sums in the first slice."""
+        tile, _ = self._tile(head)
+        again = partials.new_empty(ceil_div(len(head.weight), tile.columns), *partials.shape[1:])
+        ref = super().guard(head, chunk, top, workspace, again)
+        first_ref, _target = chunk.label_logits
+        moved = ref != first_ref
+        partials.masked_fill_(moved, 0)
+        partials[0] = torch.where(moved, self.merge(again), partials[0])
+        return ref
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:

@@ -13,6 +13,8 @@ CROSS_DEVICES = (aten.copy_, aten._foreach_copy_)
 TAKE_HOST_INDICES = (aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_)
 MAY_GROW = (aten.new_empty, aten.new_zeros, aten.mm, aten.addmm)  # from small inputs
 NEED_NO_KERNEL = (aten._unsafe_view, aten._has_compatible_shallow_copy_type, aten.is_same_size)
+ONLY_ALLOCATE = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+SIZED_BY_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 class WrongDeviceError(RuntimeError):
@@ -30,6 +32,8 @@ class Operators(TorchDispatchMode):
         super().__init__()
         self._memory = memory
         self._known = {}  # the meta results of each call that was seen
+        self.launches = []  # the operators that queue work on the card, copies included
+        self.syncs = []  # those that make the host wait for it
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
@@ -52,6 +56,10 @@ class Operators(TorchDispatchMode):
             with self:
                 return OPDEFS[operator.name()]._init_fn(*args, **kwargs)
         self._check(operator, args, tensors)
+        if operator.overloadpacket not in ONLY_ALLOCATE:
+            self.launches.append(operator.name())
+        if _waits(operator, args, kwargs, crosses=starts_on_card != ends_on_card):
+            self.syncs.append(operator.name())
 
         results = self._compute(operator, leaves, structure, tensors)
         written = [
@@ -106,6 +114,18 @@ class Operators(TorchDispatchMode):
                 result = result.nan_to_num(0, torch.inf, -torch.inf)
             values.copy_(result)
         return tensor
+
+
+def _waits(operator, args, kwargs, *, crosses):
+    """Whether the host waits: for a value, for a size, or for a copy in either direction that blocks."""
+    if operator is aten._to_copy.default:
+        return crosses and not kwargs.get("non_blocking")
+    if operator is aten.copy_.default:
+        target, source, *non_blocking = args
+        return target.device != source.device and not any(non_blocking)
+    if operator.overloadpacket in TAKE_HOST_INDICES:
+        return any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
+    return kwargs.get("output_size") is None and any(tag in operator.tags for tag in SIZED_BY_VALUES)
 
 
 def _signature(leaf):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from arl_kernels.backward import cpu_has_bf16
+from arl_kernels.backends.plain import cpu_has_bf16
 from arl_trainer.config.algorithm import AlgorithmConfig
 from arl_trainer.config.sections import RolloutConfig
 from arl_trainer.core.errors import UsageError

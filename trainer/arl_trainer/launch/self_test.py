@@ -108,8 +108,15 @@ def _head_kernels(pretrained: Pretrained, temperature: float, normal: Normal) ->
         assert values is not None
         return values
 
+    def fused(hidden: Tensor, weight: Tensor, backend: str) -> Tensor:
+        advantages = labels.float().sin()
+        arguments = None, advantages, torch.tensor([0, TOKENS]), arl_kernels.LossConfig(objective="pg")
+        value, _ = arl_kernels.fused_policy_loss(hidden, weight, labels, *arguments, backend=backend, **options)
+        return TOKENS * value  # not announced as loss_scale, so the backward pass must rescale
+
     yield _between_backends("head_forward", logprobs, [hidden, weight])
     yield _between_backends("row_pass", entropy, [hidden, weight])  # only the entropy's gradient needs this kernel
+    yield _between_backends("rescale", fused, [hidden, weight])
 
 
 def _loss_kernel(settings: arl_kernels.LossConfig, normal: Normal) -> Comparison:

@@ -1,20 +1,19 @@
 """Under torchrun: a Megatron learner that is saved and loaded must equal one that never stopped, bit for bit.
 
-It takes a scratch folder, and cases written as JSON objects: tp, pp, tied, dtype, and optionally shifted.
+It takes a scratch folder, and cases written as JSON objects: tp, pp, tied, dtype.
+The checkpoint first passes through a learner without tensor or pipeline parallelism, which loads and saves it.
 """
 
 import json
 import sys
-import warnings
-from contextlib import nullcontext
+from collections import Counter
 from pathlib import Path
-from unittest.mock import patch
 
-import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.testing import assert_close
 
-from arl_trainer.core.errors import UsageError
 from tests.support.tiny import save_tiny_model
 from tests.trainer.learner_contract import learner_for, make_turns, megatron_ready_ranks, update
 
@@ -29,7 +28,7 @@ def state_of(learner):
     return {name: torch.cat([one.detach().flatten() for one in tensors]) for name, tensors in state.items()}
 
 
-def check(ranks, scratch, *, tp, pp, tied, dtype, shifted=False):
+def check(ranks, scratch, *, tp, pp, tied, dtype):
     model = scratch / "model"
     checkpoint = scratch / "checkpoint"
     if ranks.is_first:
@@ -42,38 +41,33 @@ def check(ranks, scratch, *, tp, pp, tied, dtype, shifted=False):
         layout = {"backend": "megatron", "tp": tp, "pp": pp, "pack_tokens": 500} | changes
         return learner_for(ranks, model, layout, model__dtype=dtype, algorithm__kl_coef=0)
 
-    with patch("arl_trainer.learner.megatron.optimizer._keep_bucket_padding") if shifted else nullcontext():
-        unbroken = build()
+    unbroken = build()
     update(unbroken, make_turns(), steps=2)
     unbroken.save(checkpoint)
     ranks.barrier()
     saved = state_of(unbroken)
     stats = update(unbroken, make_turns(), steps=2)
 
+    between = build(tp=1, pp=1)
+    between.load(checkpoint)
+    between.save(scratch / "again")
+    check_shares(scratch / "again", ranks)
+
     resumed = build()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", ".*wrong offsets")
-        resumed.load(checkpoint)
-    was_repaired = ranks.share(any("wrong offsets" in str(one.message) for one in caught))
-    assert was_repaired == shifted
-    if shifted:
-        check_repair(state_of(resumed), saved)
-        with pytest.raises(UsageError, match=r"resume once with the learner\.tp and learner\.pp"):
-            build(pp=1).load(checkpoint)
-        return
+    resumed.load(scratch / "again")
     assert_close(state_of(resumed), saved, atol=0, rtol=0)
     assert update(resumed, make_turns(), steps=2).loss_scale == stats.loss_scale
     assert_close(state_of(resumed), state_of(unbroken), atol=0, rtol=0)
 
 
-def check_repair(repaired, saved):
-    """Only entries that never reached the file differ: a few paddings' worth, of at most 384 each."""
-    assert_close(repaired["weights"], saved["weights"], atol=0, rtol=0)
-    assert_close(repaired["masters"], saved["masters"], atol=0, rtol=2**-8)
-    for name in ("exp_avg", "exp_avg_sq"):
-        differs = repaired[name] != saved[name]
-        assert differs.sum() < 2 * 384
-        assert not repaired[name][differs].any()
+def check_shares(checkpoint, ranks):
+    """Each data-parallel rank wrote about its share, so none gathered."""
+    index = dcp.FileSystemReader(checkpoint).read_metadata()
+    entries = Counter()
+    for key, stored in index.state_dict_metadata.items():
+        for chunk in stored.chunks:
+            entries[index.storage_data[MetadataIndex(key, chunk.offsets)].relative_path] += chunk.sizes.numel()
+    assert max(entries.values()) < 1.2 * entries.total() / ranks.size
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from importlib.metadata import version
 from itertools import cycle, product
 
 import pytest
@@ -27,8 +26,6 @@ PADDED = {"tp": 1, "pp": 2, "tied": True}  # DP 3 pads each bucket to a multiple
 @pytest.mark.slow
 def test_a_resume_is_exact_where_buckets_are_padded(tmp_path):
     cases = [PADDED | {"dtype": "float32"}, {"tp": 2, "pp": 3, "tied": True, "dtype": "float16"}]
-    if version("megatron-core").startswith("0.16."):  # later ones cannot write the fault
-        cases.append(PADDED | {"dtype": "bfloat16", "shifted": True})
     run_cases(6, tmp_path, cases)
 
 
@@ -44,6 +41,13 @@ def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
     ]
     for first in range(0, len(cases), 4):  # each case leaves process groups behind, which slow the next
         run_cases(ranks, tmp_path / str(first), cases[first : first + 4])
+
+
+@pytest.mark.slow
+def test_shifted_optimizer_state_is_refused_in_another_layout(tmp_path):
+    stored = shutil.copytree(ROOT / "tests" / "data" / "run_v1_megatron", tmp_path / "stored")
+    result = torchrun(1, ROOT / "tests/cpu_launch.py", "run/config.toml", "--learner.pp", "1", cwd=stored, check=False)
+    assert "resume once with the learner.tp and learner.pp" in result.stderr
 
 
 def test_a_stored_run_with_shifted_optimizer_state_resumes_rightly(tmp_path):

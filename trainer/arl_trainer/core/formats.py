@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from arl_trainer.core.errors import UsageError
 
-FORMAT_VERSION = 2  # of a run folder
-READABLE_VERSIONS = (1, 2)
+FORMAT_VERSION = 3  # of a run folder
+READABLE_VERSIONS = (1, 2, 3)
+REFERENCE_FOLDER = "reference"  # in a checkpoint. Its files are the same in all of a run's checkpoints
 
 # These leave the metrics of a given step as they are, up to rounding. Each is matched as a prefix of a key.
 NEUTRAL_KEYS = (

@@ -12,8 +12,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from arl_trainer.config.sections import EngineConfig
-from arl_trainer.core.errors import UsageError
-from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.errors import Halt, UsageError
+from arl_trainer.core.ranks import ALONE, Ranks
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.engines.base import Completion, Request, every_tensor
 from arl_trainer.engines.client import LORA_VARIABLE, Client
 from arl_trainer.models.adapter import Adapter
@@ -87,7 +88,14 @@ class FolderTransfer:
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.close()
         self._folder.mkdir()
-        write_weights(weights, self._folder)
+        snapshot = Snapshot(ALONE)
+        write_weights(weights, self._folder, snapshot)
+        try:
+            snapshot.write(ALONE)
+        except Halt as cause:
+            raise UsageError(
+                f"{self._folder} cannot be written ({cause}). If the disk is full, free some space."
+            ) from None
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
         self._client.call_all("collective_rpc", reload)
 

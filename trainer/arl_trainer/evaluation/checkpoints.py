@@ -44,9 +44,10 @@ def _load_from_transformers(scheduler: Scheduler, folder: Path, config: Config) 
 def _from_megatron(
     folder: Path, config: Config, pretrained: Pretrained, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+    from megatron.core import parallel_state, tensor_parallel
 
-    from arl_trainer.learner.megatron.model import build_model, load_weights
+    from arl_trainer.learner.megatron.model import build_model
+    from arl_trainer.learner.megatron.stored_state import load_weights
     from arl_trainer.learner.megatron.weights import WeightMap
 
     parallel_state.destroy_model_parallel()  # left by an earlier run in this process
@@ -54,9 +55,7 @@ def _from_megatron(
     try:
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         model = build_model(config.for_network(), pretrained, device).requires_grad_(False)
-        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        wanted = {"policy": model.sharded_state_dict(metadata={"dp_cp_group": group})}
-        load_weights(model, dist_checkpointing.load(wanted, str(folder))["policy"])
+        load_weights(model, folder)
         yield from WeightMap(model, pretrained).export()
     finally:
         parallel_state.destroy_model_parallel()

@@ -12,6 +12,7 @@ from arl_kernels import LossConfig
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.records import LossInputs, Needs, Passes, Scores, UpdateStats
 from arl_trainer.core.shard import Shard
+from arl_trainer.core.snapshot import Snapshot, or_at_once
 from arl_trainer.learner import rounding
 from arl_trainer.learner.critic import value_loss, values_of
 from arl_trainer.learner.dispatch import PackedStep
@@ -160,13 +161,15 @@ class Learner:
         while self._parked:
             self._parked.pop().restore()
 
-    def save(self, folder: Path) -> None:
-        for network in self._networks:
-            own_folder = self._folder_of(network, folder)
-            own_folder.mkdir(exist_ok=True)
-            network.save(own_folder)
-            if network in self._loss_scales and self._ranks.is_first:
-                self._loss_scales[network].save(own_folder)
+    def save(self, folder: Path, snapshot: Snapshot | None = None) -> None:
+        """With a snapshot, the folder is whole only once that has been written."""
+        with or_at_once(snapshot, self._ranks) as snapshot:
+            for network in self._networks:
+                own_folder = self._folder_of(network, folder)
+                snapshot.write_now(partial(own_folder.mkdir, exist_ok=True))
+                network.save(own_folder, snapshot)
+                if network in self._loss_scales and self._ranks.is_first:
+                    snapshot.write_now(partial(self._loss_scales[network].save, own_folder))
 
     def load(self, folder: Path) -> None:
         for network in self._networks:

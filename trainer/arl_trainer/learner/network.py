@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Layout, MicroBatch, Pack
 from arl_trainer.models.adapter import Adapter
@@ -63,8 +64,8 @@ class Network(ABC):
         """What the last pass ran on, by `attention` and `fp8`."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write the model, the optimizer and the reference into an empty folder."""
+    def save(self, folder: Path, snapshot: Snapshot) -> None:
+        """Add this rank's share of the model, the optimizer and the reference to a snapshot of an empty folder."""
 
     @abstractmethod
     def load(self, folder: Path) -> None:

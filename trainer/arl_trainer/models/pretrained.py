@@ -14,6 +14,8 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from arl_trainer.core.errors import UsageError, suggest
+from arl_trainer.core.ranks import ALONE
+from arl_trainer.core.snapshot import Snapshot, or_at_once
 from arl_trainer.models.architecture import without_weights
 from arl_trainer.models.weight_files import write_weights
 
@@ -93,9 +95,16 @@ class Pretrained:
             folder = huggingface_hub.snapshot_download(self.name, allow_patterns=[WEIGHT_FILES])
         return sorted(Path(folder).glob(WEIGHT_FILES))
 
-    def export(self, weights: Iterable[tuple[str, Tensor]], dtype: str, folder: Path) -> None:
-        """Write a model folder that Transformers and vLLM load as it is."""
-        write_weights(weights, folder)
+    def export(
+        self, weights: Iterable[tuple[str, Tensor]], dtype: str, folder: Path, snapshot: Snapshot | None = None
+    ) -> None:
+        """Write a model folder that Transformers and vLLM load as it is. A snapshot's ranks share the work."""
+        with or_at_once(snapshot, ALONE) as snapshot:
+            write_weights(weights, folder, snapshot)
+            if snapshot.rank == 0:
+                snapshot.write_now(lambda: self._write_settings(dtype, folder))
+
+    def _write_settings(self, dtype: str, folder: Path) -> None:
         config = copy.deepcopy(self.config)
         config.dtype = dtype
         config.architectures = [self.model_class.__name__]

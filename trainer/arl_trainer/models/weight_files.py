@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-SHARD_BYTES = 2 << 30  # the most that the host holds at once, beside the largest tensor
+from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import Snapshot, naming_the_cause
+
+SHARD_BYTES = 2 << 30  # the most that one file holds, unless a single tensor is larger
 
 
 def host_copy(tensor: Tensor) -> Tensor:
@@ -15,31 +19,45 @@ def host_copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True).contiguous()
 
 
-def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Write one file, or several and their index, named as Transformers names them."""
-    shards: list[list[str]] = []  # the tensors' names in each file so far
-    held: dict[str, Tensor] = {}
-    total_bytes = 0
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path, snapshot: Snapshot) -> None:
+    """Write one file, or several and their index, named as Transformers names them.
 
-    def write_shard() -> None:
-        # A file's final name holds the number of files, which is not known yet.
-        save_file(held, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
-        shards.append(list(held))
-        held.clear()
+    Each of the snapshot's ranks passes all the weights, and they take the files in turn.
+    """
+    shards: list[dict[str, int]] = [{}]  # the bytes of each tensor, in each file so far
+    held: dict[str, Tensor] = {}
+
+    def end_shard() -> None:
+        if held:
+            # A file's final name holds the number of files, which is not known yet.
+            path = folder / f"{len(shards) - 1}.partial"
+            write = partial(save_file, dict(held), path, metadata={"format": "pt"})
+            snapshot.add_file(write, sum(shards[-1].values()))
+            held.clear()
 
     for name, tensor in weights:
-        held_bytes = sum(earlier.nbytes for earlier in held.values())
-        if held and held_bytes + tensor.nbytes > SHARD_BYTES:
-            write_shard()
-        held[name] = host_copy(tensor)
-        total_bytes += tensor.nbytes
-    write_shard()
+        if shards[-1] and sum(shards[-1].values()) + tensor.nbytes > SHARD_BYTES:
+            end_shard()
+            shards.append({})
+        shards[-1][name] = tensor.nbytes
+        if (len(shards) - 1) % snapshot.size == snapshot.rank:
+            held[name] = host_copy(tensor)
+    end_shard()
 
+    def name_files(ranks: Ranks) -> None:
+        ranks.agreed(partial(_name_files, shards, folder))
+
+    snapshot.add_index(name_files)
+
+
+@naming_the_cause()
+def _name_files(shards: list[dict[str, int]], folder: Path) -> None:
     files = _file_names(len(shards))
     if len(files) > 1:
         weight_map: dict[str, str] = {}
-        for file, names in zip(files, shards, strict=True):
-            weight_map |= dict.fromkeys(names, file)
+        for file, shard in zip(files, shards, strict=True):
+            weight_map |= dict.fromkeys(shard, file)
+        total_bytes = sum(sum(shard.values()) for shard in shards)
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
     for number, file in enumerate(files):

@@ -1,8 +1,9 @@
-"""A run's checkpoints: their stamps, their checksums, and which of them stay."""
+"""A run's checkpoints: their stamps, their checksums, and the reference that they share."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from arl_trainer.config.schema import Config
 from arl_trainer.config.stored import CONFIG_FILE
 from arl_trainer.core import files
 from arl_trainer.core.errors import UsageError
-from arl_trainer.core.formats import FORMAT_VERSION, check_version
+from arl_trainer.core.formats import FORMAT_VERSION, REFERENCE_FOLDER, check_version
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import naming_the_cause
 from arl_trainer.runs.pickles import fault_in_indexes
 
 STAMP = "checkpoint.json"
@@ -82,25 +84,54 @@ class Checkpoints:
         fix = "No earlier checkpoint can take its place. Restore it from a copy, or move it away to start again."
         return UsageError("\n".join([*lines, fix]))
 
-    def commit(self, step: int, config: Config, inputs: dict[str, str], ranks: Ranks) -> None:
-        """Stamp a staged checkpoint and give it its name. Every rank calls this."""
+    def link_reference(self, step: int) -> dict[str, str]:
+        """Give a staged checkpoint hard links to the newest one's reference, and return those files' checksums.
+
+        There are none if that has no reference, or if the filesystem has no links. It must then be written.
+        """
+        earlier = [saved for saved in self.steps() if saved < step]
+        if not earlier:
+            return {}
+        source = self.path(earlier[-1])
+        recorded = (self.stamp(earlier[-1]) or {}).get("sha256", {})
+        linked = {name: recorded[name] for name in recorded if Path(name).parent == Path(REFERENCE_FOLDER)}
+        if not linked:
+            return {}
+        staged = files.staging(self.path(step))
+        try:
+            (staged / REFERENCE_FOLDER).mkdir()
+            for name in linked:
+                (staged / name).hardlink_to(source / name)
+        except OSError:
+            shutil.rmtree(staged / REFERENCE_FOLDER, ignore_errors=True)
+            return {}
+        return linked
+
+    def commit(
+        self, step: int, config: Config, inputs: dict[str, str], linked: Mapping[str, str], ranks: Ranks
+    ) -> bool:
+        """Stamp a staged checkpoint and give it its name. Every rank calls this.
+
+        Return whether the linked files still have their checksums. The stamp keeps those, so damage is never blessed.
+        """
         staged = files.staging(self.path(step))
 
+        @naming_the_cause()
         def add_config_and_list_files() -> list[str]:
             files.write(staged / CONFIG_FILE, to_toml(config))
             return sorted(str(file.relative_to(staged)) for file in staged.rglob("*") if file.is_file())
 
         names = ranks.agreed(add_config_and_list_files)
-        checksums = dict(zip(names, _checksums(staged, names, ranks), strict=True))
-        if ranks.is_first:
-            stamp = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums, "inputs": inputs}
+        found = dict(zip(names, _checksums(staged, names, ranks), strict=True))
+
+        @naming_the_cause()
+        def stamp_and_rename() -> None:
+            stamp = {"format_version": FORMAT_VERSION, "step": step, "sha256": {**found, **linked}, "inputs": inputs}
             files.write(staged / STAMP, json.dumps(stamp, indent=1))
             files.commit(self.path(step))
 
-    def prune(self, keep: int, spared: int | None) -> None:
-        """Delete all but the newest `keep`, and the one of step `spared`."""
-        for step in set(self.steps()[:-keep]) - {spared}:
-            files.remove(self.path(step))
+        ranks.agreed(stamp_and_rename)
+        return linked.items() <= found.items()
 
     def drop(self, *, after: int) -> None:
         """Delete the checkpoints after a step, the newest first."""
@@ -123,7 +154,11 @@ class Checkpoints:
 
 
 def _checksums(folder: Path, names: Sequence[str], ranks: Ranks) -> list[str | None]:
-    return ranks.map(lambda mine: [_checksum(folder / name) for name in mine], names)
+    @naming_the_cause()
+    def read(mine: Sequence[str]) -> list[str | None]:
+        return [_checksum(folder / name) for name in mine]
+
+    return ranks.map(read, names)
 
 
 def _checksum(file: Path) -> str | None:

@@ -1,31 +1,28 @@
 """What keeps a run safe: checkpoints, the best policy, signals and the guard's actions. Every rank calls it."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-from safetensors import SafetensorError
-from torch.distributed.checkpoint import CheckpointException
-
 from arl_kernels.backends import choose
 from arl_trainer.config.schema import Config
-from arl_trainer.core import files
 from arl_trainer.core.errors import COLLAPSED, Halt, Stopped, UsageError
 from arl_trainer.core.formats import FORMAT_VERSION, Finding
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.redaction import redacted
 from arl_trainer.core.signals import requested_stop, stop_requests
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.runs import best, guard
 from arl_trainer.runs.best import Validation
 from arl_trainer.runs.checkpoints import Checkpoints
 from arl_trainer.runs.folder import FIXED_KEYS, MODEL_STAMP, RunFolder, differences
 from arl_trainer.runs.logger import Sink, StepLogger
 from arl_trainer.runs.progress import Log, Silence, progress_view
-from arl_trainer.runs.resuming import changes_since, last_line, load_newest
+from arl_trainer.runs.resuming import changes_since, load_newest
+from arl_trainer.runs.saver import Saver
 from arl_trainer.runs.sinks import open_sinks
 
 
@@ -40,13 +37,13 @@ class Trained(Protocol):
 
     def inputs(self) -> dict[str, str]: ...
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path, snapshot: Snapshot) -> None: ...
 
     def after_save(self, step: int) -> None: ...
 
     def load(self, folder: Path) -> None: ...
 
-    def export(self, folder: Path) -> None: ...
+    def export(self, folder: Path, snapshot: Snapshot) -> None: ...
 
     def sync_weights(self, version: int) -> None: ...
 
@@ -63,6 +60,8 @@ class Run(StepLogger):
         super().__init__(config, folder, ranks, log, sink)
         self._inputs: dict[str, str] = {}  # on the first rank alone
         self._findings: list[Finding] = []
+        self._saver = Saver(config, ranks, log)
+        self._exported_best: Validation | None = None  # best/ may not have it yet
 
     @classmethod
     @contextmanager
@@ -78,7 +77,13 @@ class Run(StepLogger):
                 settings = redacted(config.model_dump())
                 sink = stack.enter_context(open_sinks(config.run.sinks, folder.path, settings, log.say))
             _announce(config, folder, ranks, log)
-            yield cls(config, folder, ranks, log, sink)
+            run = cls(config, folder, ranks, log, sink)
+            try:
+                yield run
+                run._saver.wait()
+            except BaseException as error:
+                run._saver.end_after(error)
+                raise
 
     def is_due(self, step: int, every: int) -> bool:
         is_periodic = every > 0 and step > 0 and step % every == 0
@@ -129,10 +134,11 @@ class Run(StepLogger):
         stop = self._signal_stop(f"cloning step {step}")
         if stop is None and halt is None:
             return
-        self._folder.sft_checkpoints.folder.mkdir(exist_ok=True)
-        self._save(step, trained, self._folder.sft_checkpoints)
-        if self._ranks.is_first:
-            self._folder.sft_checkpoints.prune(1, None)
+        saved = self._folder.sft_checkpoints
+        saved.folder.mkdir(exist_ok=True)
+        self._save(step, trained, saved, hold=False)
+        self._saver.remove(lambda: map(saved.path, self._saver.steps(saved)[:-1]))
+        self._saver.wait()
         raise stop or UsageError(f"{halt}\nSaved cloning step {step}. The same command resumes.")
 
     def evaluates(self, step: int) -> bool:
@@ -156,7 +162,8 @@ class Run(StepLogger):
                 raise
             if not self._ranks.agreed(lambda: self._is_logged(step)):
                 self._write_metrics(step, trained)
-            self._save(step, trained, self._folder.checkpoints)
+            self._save(step, trained, self._folder.checkpoints, hold=False)
+            self._saver.wait()
             if stop := self._signal_stop(f"step {step}"):
                 raise stop from None
             raise UsageError(f"{halt}\nSaved step {step}. The same command resumes.") from None
@@ -165,10 +172,12 @@ class Run(StepLogger):
         self._write_metrics(step, trained)
         if result := self._ranks.agreed(self._new_best):
             self.export(self._folder.best.name, trained, {best.STAMP: result.model_dump_json(by_alias=True)})
+            self._exported_best = result
 
     def safeguard(self, step: int, trained: Trained) -> int:
         """Judge the run, save it if that is due, and return the step to go on from. One rank's signal stops all."""
         config = self.config
+        self._saver.check()
         finding = self._ranks.agreed(self._judge)
         if finding is not None:
             self._log.say(str(finding))
@@ -181,9 +190,12 @@ class Run(StepLogger):
             stop = signalled
         is_rollback_base = step == 0 and config.guard.action == "rollback"
         due = is_rollback_base or self.is_due(step, config.checkpoint.every)
+        goes_on = stop is None and step < config.run.steps
         if due or stop:
-            self._save(step, trained, self._folder.checkpoints)
-        self._prune()
+            self._save(step, trained, self._folder.checkpoints, hold=goes_on)
+        self._saver.remove(self._surplus)
+        if not goes_on:
+            self._saver.wait()
         if stop:
             raise stop
         if due:
@@ -191,13 +203,8 @@ class Run(StepLogger):
         return step
 
     def export(self, name: str, trained: Trained, notes: dict[str, str] | None = None) -> None:
-        with self._staged(self._folder.path / name) as folder:
-            trained.export(folder)
-            if self._ranks.is_first and notes:
-                for file, text in notes.items():
-                    (folder / file).write_text(text)
-        if self._ranks.is_first:
-            files.commit(self._folder.path / name)
+        """Start to write the policy as a model folder. `notes` are text files to add."""
+        self._saver.export(self._folder.path / name, trained.export, notes or {}, hold=True)
 
     def finish(self, trained: Trained) -> None:
         folder = self._folder
@@ -211,12 +218,15 @@ class Run(StepLogger):
                 COLLAPSED,
             )
         stamp = {"format_version": FORMAT_VERSION, "step": self.config.run.steps}
-        self.export(folder.model.name, trained, {MODEL_STAMP: json.dumps(stamp)})
-        if self._ranks.is_first and not flagged and not fall:  # the last checkpoint is itself healthy
-            folder.checkpoints.prune(self.config.checkpoint.keep, None)
+        self._saver.export(folder.model, trained.export, {MODEL_STAMP: json.dumps(stamp)}, hold=False)
+        if not flagged and not fall:  # the last checkpoint is itself healthy
+            self._saver.remove(
+                lambda: map(folder.checkpoints.path, self._saved_steps()[: -self.config.checkpoint.keep])
+            )
+        self._saver.wait()
         self._log.phase("done")
         self._log.say(f"The trained model is in {folder.model}")
-        picked = Validation.read(folder.best)
+        picked = self._best()
         if picked and picked.step != self.config.run.steps:
             self._log.say(f"The best one on the validation tasks, from step {picked.step}, is in {folder.best}")
 
@@ -238,13 +248,19 @@ class Run(StepLogger):
     def _write_metrics(self, step: int, trained: Trained) -> None:
         self._write_step(step, self.lr_factor(step) * self.config.learner.lr, trained.flops_per_token)
 
+    def _saved_steps(self) -> list[int]:
+        return self._saver.steps(self._folder.checkpoints)
+
+    def _best(self) -> Validation | None:
+        return self._exported_best or Validation.read(self._folder.best)
+
     def _judge(self) -> Finding | None:
-        saved = self._folder.checkpoints.steps()
+        saved = self._saved_steps()
         return guard.judge(self._history, self._findings, saved, self.config.guard, self.config.episodes_per_task)
 
     def _new_best(self) -> Validation | None:
         result = Validation.of(self._history[-1], self.config)
-        old = Validation.read(self._folder.best)
+        old = self._best()
         if result is None:
             return None
         if old is not None and old.settings == result.settings:
@@ -257,28 +273,26 @@ class Run(StepLogger):
     def _fall(self) -> _Fall | None:
         results = (Validation.of(line, self.config) for line in reversed(self._history))
         latest = next(filter(None, results), None)
-        top = Validation.read(self._folder.best)
+        top = self._best()
         if latest is None or top is None or top.step > latest.step:  # as after a restart, which has not got there yet
             return None
         return _Fall(latest, top) if latest.is_far_below(top) else None
 
-    def _prune(self) -> None:
-        """The last healthy checkpoint stays beside the newest."""
-        if not self._ranks.is_first:
-            return
-        checkpoints = self._folder.checkpoints
-        keep = self.config.checkpoint.keep
-        steps = checkpoints.steps()
-        if len(steps) <= keep:
-            return
+    def _surplus(self) -> list[Path]:
+        """The checkpoints to delete. The last healthy one stays beside the newest."""
+        steps = self._saved_steps()
+        older = steps[: -self.config.checkpoint.keep]
+        if not older:
+            return []
         if self._fall():  # the guard's levels sink in a long collapse, and the validation tasks' do not
             sound = [line["step"] for line in self._history if self._is_near_the_best(line)]
             steps = [step for step in steps if step <= max(sound, default=0)] or steps[:1]
-        checkpoints.prune(keep, guard.healthy_checkpoint(self._history, steps, self.config.episodes_per_task))
+        spared = guard.healthy_checkpoint(self._history, steps, self.config.episodes_per_task)
+        return [self._folder.checkpoints.path(step) for step in older if step != spared]
 
     def _is_near_the_best(self, metrics: dict[str, float]) -> bool:
         result = Validation.of(metrics, self.config)
-        top = Validation.read(self._folder.best)
+        top = self._best()
         return result is not None and top is not None and not result.is_far_below(top)
 
     def _signal_stop(self, saved: str) -> Stopped | None:
@@ -299,6 +313,7 @@ class Run(StepLogger):
     def _roll_back(self, finding: Finding, trained: Trained) -> int:
         """If this is cut short before the finding is written, a resume comes to the same collapse again."""
         assert finding.to_step is not None
+        self._saver.wait()
         steps = self._ranks.agreed(self._folder.checkpoints.steps)
         step = self._load([step for step in steps if step <= finding.to_step], trained)
         assert step is not None
@@ -339,32 +354,15 @@ class Run(StepLogger):
         if self._ranks.is_first:
             self._folder.write_findings(findings)
 
-    def _save(self, step: int, trained: Trained, checkpoints: Checkpoints) -> None:
-        if step in self._ranks.agreed(checkpoints.steps):
+    def _save(self, step: int, trained: Trained, checkpoints: Checkpoints, *, hold: bool) -> None:
+        """Start a checkpoint. If the run is about to wait for it anyway, nothing need be held in host memory."""
+        if step in self._ranks.agreed(lambda: self._saver.steps(checkpoints)):
             return
         self._log.phase("save")
-        with self._staged(checkpoints.path(step)) as folder:
-            trained.save(folder)
-            self._ranks.barrier()
-            checkpoints.commit(step, self.config, self._inputs, self._ranks)
-        saved = self._folder.sft_checkpoints
-        if self._ranks.is_first and checkpoints is not saved and saved.folder.exists():
-            files.remove(saved.folder)
-
-    @contextmanager
-    def _staged(self, folder: Path) -> Iterator[Path]:
-        if self._ranks.is_first:
-            files.stage(folder)
-        self._ranks.barrier()
-        try:
-            yield files.staging(folder)
-        except (CheckpointException, OSError, SafetensorError) as error:
-            shutil.rmtree(files.staging(folder), ignore_errors=True)
-            raise UsageError(
-                f"{folder} cannot be written ({last_line(error)}). If the disk is full, free some space. "
-                "The same command then resumes from the last whole checkpoint."
-            ) from None
-        self._ranks.barrier()
+        self._saver.save(checkpoints, step, trained.save, self._inputs, hold=hold)
+        cloning = self._folder.sft_checkpoints
+        if checkpoints is not cloning:
+            self._saver.remove(lambda: [cloning.folder] if cloning.folder.exists() else [])
 
 
 def _announce(config: Config, folder: RunFolder, ranks: Ranks, log: Log) -> None:

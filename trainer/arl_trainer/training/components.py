@@ -1,6 +1,5 @@
 """A run's parts, and what involves several of them: passing the device, syncing weights, saving and loading."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from arl_trainer.collect.evaluator import Evaluator
 from arl_trainer.collect.prefetch import Prefetcher
 from arl_trainer.config.schema import Config
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.engines.base import Engine
 from arl_trainer.learner.dispatch import Dispatcher
 from arl_trainer.learner.learner import Learner
@@ -72,23 +72,20 @@ class Components:
         self.learner.sleep()
         self.ranks.together(send)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, snapshot: Snapshot) -> None:
         """Call `after_save` next, unless the run ends."""
         if self.config.learner.offload:
             self.give_learner_the_device()
-        self.learner.save(folder)
-        self.prefetcher.save(folder)
+        self.learner.save(folder, snapshot)
+        snapshot.write_now(lambda: self.prefetcher.save(folder))
 
     def after_save(self, step: int) -> None:
         if self.config.learner.offload:
             self.sync_weights(step)
 
-    def export(self, folder: Path) -> None:
-        if self.ranks.is_first:
-            dtype = "float32" if self.config.learner.lora_rank else self.config.model.dtype
-            self.pretrained.export(self.learner.weights(), dtype, folder)
-        else:
-            deque(self.learner.weights(), maxlen=0)  # gathering each tensor is a collective
+    def export(self, folder: Path, snapshot: Snapshot) -> None:
+        dtype = "float32" if self.config.learner.lora_rank else self.config.model.dtype
+        self.pretrained.export(self.learner.weights(), dtype, folder, snapshot)
 
     def load(self, folder: Path) -> None:
         self.give_learner_the_device()

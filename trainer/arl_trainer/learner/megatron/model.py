@@ -113,12 +113,3 @@ def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: to
 def _finalize_without_averaging(model: Any, _num_tokens: Any, **options: Any) -> None:
     """Reduce the gradients over the ranks. Given a token count, Megatron would also divide by it."""
     finalize_model_grads(model, None, **options)
-
-
-def load_weights(model: Any, state: dict[str, Any]) -> None:
-    """Load a checkpoint's weights, and keep the model's own extra state.
-
-    Transformer Engine would unpickle the stored one, and our FP8 recipes keep nothing there.
-    """
-    extra_state = {name: value for name, value in model.state_dict().items() if name.endswith("_extra_state")}
-    model.load_state_dict(state | extra_state)

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from arl_kernels.sizes import round_up
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.megatron import support, transformer_engine
 from arl_trainer.learner.megatron.model import build_model
@@ -103,8 +104,8 @@ class MegatronNetwork(Network):
             return transformer_engine.kernels(self._policy)
         return {"attention": "torch", "fp8": "off"}
 
-    def save(self, folder: Path) -> None:
-        self._stored.save(folder)
+    def save(self, folder: Path, snapshot: Snapshot) -> None:
+        self._stored.save(folder, snapshot)
 
     def load(self, folder: Path) -> None:
         self._stored.load(folder)

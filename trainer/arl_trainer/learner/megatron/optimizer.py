@@ -1,8 +1,7 @@
 """Megatron's distributed optimizer, which keeps float32 master weights sharded over the data-parallel ranks."""
 
 import math
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -10,15 +9,25 @@ from torch import Tensor
 
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
-from arl_trainer.learner.megatron.shifted_state import MOMENTS, Slot
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+STATE = ("param", *MOMENTS)  # as Megatron names them. "param" is the master weight
+
+
+class Shard(NamedTuple):
+    """The range of a flattened parameter that this rank steps on."""
+
+    start: int
+    state: dict[str, Tensor]  # flat, by the names in STATE
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.detach().view(-1)[self.start : self.start + len(self.state["param"])]
 
 
 class Optimizer:
-    """Wraps Megatron's Adam with our clipping and loss scale, and with fixes to how it saves and loads."""
+    """Wraps Megatron's Adam with our clipping and loss scale."""
 
     def __init__(self, config: NetworkConfig, model: Any) -> None:
-        _keep_bucket_padding(model)
-        self._buffers = model.buffers
         self._max_grad_norm = config.learner.max_grad_norm
         # Megatron is not told of float16, and does not clip: `step` unscales and clips in one pass.
         settings = OptimizerConfig(
@@ -33,11 +42,10 @@ class Optimizer:
             group["weight_decay"] = config.learner.weight_decay * group["wd_mult"]
         (self._sharded,) = self.megatron.chained_optimizers
         self._adam = self._sharded.optimizer
-        # Without Transformer Engine or Apex, Megatron uses torch's AdamW, and mishandles its state in three ways.
+        # Without Transformer Engine or Apex, Megatron uses torch's AdamW, and makes no state for it.
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
         if self._is_torch:
             self._allocate_state()
-            self._keep_steps_on_load()
         else:
             self._sharded.init_state_fn(self._adam, settings)
 
@@ -68,52 +76,37 @@ class Optimizer:
     def reset(self) -> None:
         """Forget the moments and the step count."""
         for state in self._adam.state.values():
-            for name in ("step", *MOMENTS):
-                if name in state:
-                    state[name].zero_()
-        for group in self._adam.param_groups:
-            if "step" in group:  # where the fused optimizers count
-                group["step"] = 0
+            for name in MOMENTS:
+                state[name].zero_()
+        self.steps = 0
 
-    def buckets(self, state: dict[str, Any]) -> list[list[Slot]]:
-        """Pair each parameter with its part of a loaded state, which lists them in the buffers' order."""
-        buckets: dict[tuple[int, int], list[Slot]] = {}
-        parameter_numbers = count()
-        for buffer_number, buffer in enumerate(self._buffers):
-            for weight, (start, _, bucket_number) in buffer.param_index_map.items():
-                offset = start - buffer.buckets[bucket_number].offset
-                parameter_state = state["param_state"][next(parameter_numbers)]
-                slot = Slot(weight, offset, parameter_state)
-                buckets.setdefault((buffer_number, bucket_number), []).append(slot)
-        return list(buckets.values())
+    def shards(self) -> dict[Tensor, Shard]:
+        """By parameter, for those of which this rank holds any state."""
+        shards = {}
+        for parameter in self._sharded.model_param_group_index_map:
+            start = self._sharded._get_model_param_range_map(parameter)["param"].start
+            state = self._sharded._get_main_param_and_optimizer_states(parameter)
+            shards[parameter] = Shard(start, {name: state[name].detach() for name in STATE})
+        return shards
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.megatron.load_state_dict(state)
-        if self._is_torch:  # the loader gives all parameters one step tensor, which each would then increment
-            for parameter_state in self._adam.state.values():
-                parameter_state["step"] = parameter_state["step"].clone()
+    @property
+    def steps(self) -> int:
+        """How many steps Adam has taken. torch's counts them for each parameter, and the fused ones for each group."""
+        counters = self._adam.state.values() if self._is_torch else self._adam.param_groups
+        return max((int(counter.get("step", 0)) for counter in counters), default=0)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        if self._is_torch:
+            for state in self._adam.state.values():
+                state["step"].fill_(count)
+        else:
+            for group in self._adam.param_groups:
+                group["step"] = count
 
     def _allocate_state(self) -> None:
-        """An optimizer that has never stepped cannot describe a checkpoint."""
+        """So that a checkpoint has tensors to load into."""
         for group in self._adam.param_groups:
             for master in group["params"]:
                 moments = {name: torch.zeros_like(master) for name in MOMENTS}
                 self._adam.state[master] = {"step": torch.zeros(())} | moments
-
-    def _keep_steps_on_load(self) -> None:
-        """The loader drops each parameter's step, and then asks for it."""
-        read = self._sharded._get_main_param_and_optimizer_states
-        write = self._sharded._set_main_param_and_optimizer_states
-
-        def write_over_current(parameter: Tensor, loaded: dict[str, Tensor]) -> None:
-            write(parameter, read(parameter) | loaded)
-
-        self._sharded._set_main_param_and_optimizer_states = write_over_current
-
-
-def _keep_bucket_padding(model: Any) -> None:
-    """To save, Megatron-Core 0.16 joins the buckets without their padding, but finds parameters as if it were there."""
-    for buffer in model.buffers:
-        buffer.numel_unpadded = buffer.numel
-        for bucket in buffer.buckets:
-            bucket.numel_unpadded = bucket.grad_data.numel()

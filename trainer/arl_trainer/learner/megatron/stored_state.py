@@ -1,88 +1,105 @@
-"""Saves and loads a Megatron network's weights, optimizer and reference, in a form that fits any layout."""
+"""Saves and loads a Megatron network's weights, optimizer and reference, in a form that fits any layout.
 
-import importlib.util
-import warnings
-from itertools import chain
+A stored tensor is a parameter before tensor parallelism splits it, stacked over the layers, under Megatron's own key.
+The distributed optimizer gives each rank a flat range of each parameter, which it saves and loads as a few rectangles.
+So nothing is gathered, and neither the layout nor the gradient buckets leave a trace.
+"""
+
+from collections.abc import Iterator
 from pathlib import Path
-from queue import Queue
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing, parallel_state
+from torch import Tensor
 
-from arl_trainer.core.errors import UsageError
+from arl_trainer.core.formats import REFERENCE_FOLDER
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import Snapshot
+from arl_trainer.learner.chunks import Chunk, load_chunks, save_chunks, share_of, whole_chunk
 from arl_trainer.learner.megatron import shifted_state
-from arl_trainer.learner.megatron.model import load_weights
 from arl_trainer.learner.megatron.optimizer import Optimizer
+from arl_trainer.learner.megatron.placement import Placement, placements
+
+STEPS_KEY = "optimizer.steps"
+MEGATRONS_STAMP = "metadata.json"  # formats 1 and 2 have it, since Megatron's dist_checkpointing wrote them
 
 
 class StoredState:
     """What a checkpoint holds of one network. Every rank must call its methods together."""
 
     def __init__(self, policy: Any, reference: Any | None, optimizer: Optimizer, ranks: Ranks) -> None:
-        self._policy = policy
+        self._policy = placements(policy)
         self._reference = reference
         self._optimizer = optimizer
         self._ranks = ranks
 
-    def save(self, folder: Path) -> None:
-        _save_without_a_helper_process()
-        dist_checkpointing.save(self._state(loading=False), str(folder))
-        if self._reference is not None:
-            (folder / "reference").mkdir(exist_ok=True)
-            reference = self._reference.sharded_state_dict(metadata=_metadata())
-            dist_checkpointing.save(reference, str(folder / "reference"))
+    def save(self, folder: Path, snapshot: Snapshot) -> None:
+        own = [placement for placement in self._policy if not placement.is_copy]
+        chunks = [*self._weight_chunks(own), *self._state_chunks(own)]
+        if self._ranks.is_first:
+            chunks.append(whole_chunk(STEPS_KEY, torch.tensor(self._optimizer.steps)))
+        save_chunks(chunks, folder, snapshot)
+
+        if self._reference is not None and snapshot.needs_reference:
+            replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+            frozen = _whole_weights([one for one in placements(self._reference) if not one.is_copy])
+            save_chunks(share_of(frozen, replicas.rank(), replicas.size()), folder / REFERENCE_FOLDER, snapshot)
 
     def load(self, folder: Path) -> None:
-        state = dist_checkpointing.load(self._state(loading=True), str(folder))
-        load_weights(self._policy, state["policy"])
-        self._repair(state["optimizer"], folder)
-        self._optimizer.load_state_dict(state["optimizer"])
+        load_chunks(_whole_weights(self._policy), folder)
+        if (folder / MEGATRONS_STAMP).exists():
+            self._load_optimizer_of_format_2(folder)
+        else:
+            steps = torch.tensor(0)
+            load_chunks([*self._state_chunks(self._policy), whole_chunk(STEPS_KEY, steps)], folder)
+            self._optimizer.steps = int(steps)
         if self._reference is not None:
-            wanted = self._reference.sharded_state_dict(metadata=_metadata())
-            reference = dist_checkpointing.load(wanted, str(folder / "reference"))
-            load_weights(self._reference, reference)
+            load_weights(self._reference, folder / REFERENCE_FOLDER)
 
-    def _repair(self, state: dict[str, Any], folder: Path) -> None:
-        """Check the optimizer's state against the policy, which is already loaded. See shifted_state.py."""
-        lost_here = []
-        for slots in self._optimizer.buckets(state):
-            if not shifted_state.is_consistent(slots):
-                lost_here.append(shifted_state.repair(slots))
-        lost_entries = list(chain.from_iterable(self._ranks.gather(lost_here)))
-        if None in lost_entries:  # a bucket that no shift explains
-            raise UsageError(
-                f"The optimizer's state in {folder} does not match its weights. If an earlier release saved it with "
-                "learner.pp above 1, resume once with the learner.tp and learner.pp of its config.toml, which "
-                "repairs it. Otherwise move it away to resume from before it."
-            )
-        if lost_entries and self._ranks.is_first:
-            warnings.warn(
-                f"{folder} held optimizer state at the wrong offsets, which is now repaired. Up to {max(lost_entries)} "
-                "entries of a rank's bucket were never saved, so their moments start from 0.",
-                stacklevel=1,
-            )
+    def _load_optimizer_of_format_2(self, folder: Path) -> None:
+        """Or of format 1. Their tensors are ours, but the step count is elsewhere, and the state may be shifted."""
+        common = dist_checkpointing.load_common_state_dict(str(folder))
+        groups = common["optimizer"]["optimizer"]["param_groups"]
+        self._optimizer.steps = int(max(group.get("step", 0) for group in groups))
 
-    def _state(self, *, loading: bool) -> dict[str, Any]:
-        policy = self._policy.sharded_state_dict(metadata=_metadata())
-        optimizer = self._optimizer.megatron.sharded_state_dict(policy, is_loading=loading, metadata=_metadata())
-        return {"policy": policy, "optimizer": optimizer}
+        shards = self._optimizer.shards()
+        # Copies, since in float32 the masters are the weights' own memory.
+        weights = {parameter: shard.of(parameter).to("cpu", copy=True) for parameter, shard in shards.items()}
+        load_chunks(self._state_chunks(self._policy), folder)
+        is_sound = all(
+            shifted_state.rounds_to(shard.state["param"].cpu(), weights[parameter]).all()
+            for parameter, shard in shards.items()
+        )
+        if all(self._ranks.gather(is_sound)):
+            return
+        load_chunks(_whole_weights(self._policy), folder)
+        repaired = shifted_state.load_repaired(self._policy, folder, self._ranks)
+        for parameter, shard in shards.items():
+            for name, values in shard.state.items():
+                values.copy_(shard.of(repaired[parameter][name]))
+
+    def _weight_chunks(self, wanted: list[Placement]) -> Iterator[Chunk]:
+        """The range of each weight that this rank's optimizer steps on. So the replicas share the writing evenly."""
+        shards = self._optimizer.shards()
+        for placement in wanted:
+            if shard := shards.get(placement.parameter):
+                yield from placement.chunks(shard.of(placement.parameter), start=shard.start)
+
+    def _state_chunks(self, wanted: list[Placement]) -> Iterator[Chunk]:
+        shards = self._optimizer.shards()
+        for placement in wanted:
+            if shard := shards.get(placement.parameter):
+                for name, values in shard.state.items():
+                    yield from placement.chunks(values, start=shard.start, state=name)
 
 
-def _save_without_a_helper_process() -> None:
-    """Megatron-Core 0.16 starts one to hold a queue. The job's SIGTERM would kill it just before the last save."""
-    writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
-    if importlib.util.find_spec(writer):
-        importlib.import_module(writer)._results_queue = Queue()  # type: ignore[attr-defined]
+def load_weights(model: Any, folder: Path) -> None:
+    """Load the weights alone. Transformer Engine's extra state is left as it is: our FP8 recipes keep nothing there."""
+    load_chunks(_whole_weights(placements(model)), folder)
 
 
-def _metadata() -> dict[str, Any]:
-    """How Megatron shards a checkpoint, so that it loads in any layout."""
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return {
-        "distrib_optim_sharding_type": "fully_reshardable",
-        # Gathers on one replica's hosts. Otherwise every GPU takes two float32 copies of its layers, which may not fit.
-        "distrib_optim_fully_reshardable_mem_efficient": True,
-        "dp_cp_group": group,
-        "checkpoint_version": 3.1,  # Megatron warns without it, though this format's keys are alike in every version
-    }
+def _whole_weights(wanted: list[Placement]) -> Iterator[Chunk]:
+    for placement in wanted:
+        weight: Tensor = placement.parameter.detach()
+        yield from placement.chunks(weight.view(-1))

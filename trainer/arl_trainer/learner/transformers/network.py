@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.ranks import Ranks
+from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.learner.critic import value_layer
 from arl_trainer.learner.loss_scale import unscale_and_clip_factor
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.offload import local
 from arl_trainer.learner.packing import Layout, Pack
-from arl_trainer.learner.transformers import lora
+from arl_trainer.learner.transformers import lora, stored_state
 from arl_trainer.learner.transformers.model import PackedModel
 from arl_trainer.learner.transformers.parameters import Parameters, Replicated, Sharded
 from arl_trainer.models.adapter import Adapter
@@ -112,19 +112,12 @@ class TransformersNetwork(Network):
     def kernels(self) -> dict[str, str]:
         return {"attention": self._model.attention, "fp8": "off"}
 
-    def save(self, folder: Path) -> None:
-        dcp.save(self._state(), checkpoint_id=folder)
+    def save(self, folder: Path, snapshot: Snapshot) -> None:
+        stored_state.save(self._masters, self._optimizer, self._reference, folder, snapshot)
 
     def load(self, folder: Path) -> None:
-        dcp.load(self._state(), checkpoint_id=folder)
+        stored_state.load(self._masters, self._optimizer, self._reference, folder)
         self._parameters.refresh()
-
-    def _state(self) -> dict[str, Any]:
-        return {
-            "policy": {name: master.detach() for name, master in self._masters.items()},
-            "optimizer": {name: dict(self._optimizer.state[master]) for name, master in self._masters.items()},
-            "reference": dict(self._reference),
-        }
 
 
 def _adamw(masters: list[Tensor], weight_decay: float, device: torch.device) -> torch.optim.AdamW:

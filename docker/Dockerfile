@@ -2,7 +2,7 @@
 # The CUDA version is that of the pinned torch. cuDNN comes from torch's wheels, so that the image has only one.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# The compilers stay, since Triton, flash-attn and FlashInfer build kernels on first use.
+# The compilers stay, since Triton and FlashInfer build kernels on first use.
 # bubblewrap is the sandbox, Java runs ScienceWorld, and libibverbs is NCCL's way to InfiniBand.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -19,7 +19,7 @@ ENV PATH=/opt/venv/bin:$PATH \
 WORKDIR /opt/arl-trainer
 COPY requirements/gpu.txt requirements/gpu.txt
 RUN pip install -c requirements/gpu.txt \
-    torch triton transformers megatron-core vllm "flash-attn-4[cu13]" liger-kernel ninja pybind11 setuptools wheel
+    torch triton transformers megatron-core vllm liger-kernel ninja pybind11 setuptools wheel
 
 # On a B200, vLLM would otherwise fetch these attention kernels at each start, or go without them on an offline node.
 RUN python -m flashinfer install-cubin-wheel

@@ -108,7 +108,7 @@ def prepare(tasks, turns, ranks_per_replica, ranks, runner_stack):
         inputs = estimator.loss_inputs(batch, packed.shard, Passes())
         for minibatch in packed.minibatches:
             for pack in minibatch.packs:
-                pack.build(ranks.device)  # as each pass does
+                pack.build()  # as each pass does
         return batch, packed, inputs
 
     return step

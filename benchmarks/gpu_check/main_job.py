@@ -47,7 +47,7 @@ def train(model, backend, dtype):
         "logprob_gap": last["logprob_gap"],
         "noise_clipped": last["noise_clipped"],
         "grad_norm": last["grad_norm"],
-        "trained tokens/s": round(last["learner_tokens"] / last["time/update"]),
+        "trained tokens/s": round(last["tokens_per_second_per_gpu/trained"]),
         "MFU": last.get("mfu"),
         "peak GiB": memory.bytes / 2**30 or None,
     }

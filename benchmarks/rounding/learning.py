@@ -27,7 +27,7 @@ def with_noise(update, spread, seed):
 
     def noisy(learner, minibatches, inputs, *args, **kwargs):
         old = inputs.old_logprobs.clone()
-        for batch in (pack.build("cpu") for minibatch in minibatches[1:] for pack in minibatch.packs):
+        for batch in (pack.build() for minibatch in minibatches[1:] for pack in minibatch.packs):
             lengths = batch.cu_seqlens.diff()
             old[batch.places] += spread * torch.randn(len(lengths), generator=source).repeat_interleave(lengths)
         return update(learner, minibatches, replace(inputs, old_logprobs=old), *args, **kwargs)

@@ -68,7 +68,7 @@ def packed_alone(turns, layout):
 
 
 def built(minibatch):
-    return [one.build(ALONE.device) for one in minibatch.packs]
+    return [one.build() for one in minibatch.packs]
 
 
 class Step:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -209,8 +210,16 @@ def megatron_ready_ranks():
     if not torch.cuda.is_available():
         megatron_on_cpu.install()
     world = Ranks.from_environment()
-    with world.connected():
+    with world.connected(), small_buckets():
         yield world
+
+
+def small_buckets():
+    """As a large model has them: several, whose collectives overlap the passes."""
+    from arl_trainer.learner.megatron import network
+
+    settings = partial(network.DistributedDataParallelConfig, bucket_size=10_000)
+    return patch.object(network, "DistributedDataParallelConfig", settings)
 
 
 if __name__ == "__main__":
@@ -220,6 +229,6 @@ if __name__ == "__main__":
             check_contract(world, model, Path(sys.argv[1]) / f"checkpoint{number}", layout, resumed_layout)
             if number == 0:
                 check_master_weights(world, model, layout)
-            if layout.get("tp") == 2 or layout.get("fsdp"):
+            if 2 in (layout.get("tp"), layout.get("cp")) or layout.get("fsdp"):
                 check_its_critic(world, model, Path(sys.argv[1]) / f"critic{number}", layout, resumed_layout)
             print(f"checked {case}")

@@ -1,6 +1,6 @@
 """Prints how far bf16 or FP8 learners are from plain float32 Transformers, and what they ran on.
 
-It takes a model and layouts as JSON. Megatron allows one attention kernel in a process.
+It takes a model and layouts as JSON.
 """
 
 import json

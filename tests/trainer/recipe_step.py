@@ -125,12 +125,12 @@ if __name__ == "__main__":
     settings = load_config(recipe, ["--run.dir", f"{scratch}/run", *flags])
     shape = shape_of(settings.model.name)
     if settings.learner.backend == "megatron":
-        transformer_engine.install(Path(scratch))
+        transformer_engine.install()
         patch("arl_trainer.learner.megatron.weights.WeightMap.load").start()
     else:
         patch("transformers.AutoConfig.from_pretrained", lambda _: shape).start()
         patch("transformers.AutoModelForCausalLM.from_pretrained", without_reading_weights).start()
-        patch("arl_kernels.attention.flex._compiled", lambda: flex_attention).start()
+    patch("arl_kernels.attention.flex._compiled", lambda: flex_attention).start()
 
     model = Pretrained(name=settings.model.name, config=shape, tokenizer=None, generation=None)
     patch.object(Pretrained, "open", lambda _: model).start()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from arl_trainer.config.files import load_config
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.launch import card, job, preflight, smoke, variables
+from arl_trainer.launch import job, preflight, smoke, variables
 from tests.support.processes import free_port
 from tests.support.runs import flags, metrics, resolved, train
 
@@ -93,38 +93,20 @@ def test_ligers_rope_is_its_triton_kernel_whatever_else_is_installed(environ, ti
     assert dispatch.resolve_impl("rope").impl_name == "nvidia-triton"
 
 
-def check_on(name, installed, model, monkeypatch, **changes):
+@pytest.mark.parametrize(
+    ("name", "changes", "advice"),
+    [
+        ("V100", {"model__dtype": "bfloat16"}, r"V100 \(sm_70\) lacks. Pass --model.dtype float16"),
+        ("V100", {"model__dtype": "float16", "learner__kernels": "triton"}, "needs sm_80.*--learner.kernels auto"),
+        ("H100", {"learner__backend": "megatron", "learner__fp8": "blockwise"}, "cannot run in float32"),
+    ],
+)
+def test_what_the_card_cannot_run_is_refused(tiny_model, monkeypatch, name, changes, advice):
     major, minor = CARDS[name]
     properties = SimpleNamespace(name=name, major=major, minor=minor)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr("arl_trainer.models.flash_attention._is_installed", installed.__contains__)
-    preflight.check_learner(*resolved(model, **{"model__dtype": "float16"} | changes), torch.device("cuda"))
-
-
-FLASH = {"learner__attention": "flash"}
-MEGATRON = {"learner__backend": "megatron"}
-
-
-@pytest.mark.parametrize(
-    ("name", "installed", "changes", "advice"),
-    [
-        ("V100", [], {"model__dtype": "bfloat16"}, r"V100 \(sm_70\) lacks. Pass --model.dtype float16"),
-        ("V100", ["flash-attn"], FLASH, "needs sm_80 or later.*--learner.attention torch"),
-        ("A100", ["flash-attn-4"], FLASH, "--learner.attention torch, or run: pip install flash-attn --no-build"),
-        ("RTX 4090", ["flash-attn-4"], FLASH | MEGATRON, "flash-attn 4 needs an H100 or a B200"),
-        ("B200", ["flash-attn-3"], FLASH | MEGATRON, "--learner.attention cudnn, or run: pip install flash-attn-4"),
-        ("H100", ["flash-attn-4"], FLASH | {"model__dtype": "float32"}, "cannot run in float32"),
-    ],
-)
-def test_what_the_card_cannot_run_is_refused(tiny_model, monkeypatch, name, installed, changes, advice):
     with pytest.raises(UsageError, match=advice):
-        check_on(name, installed, tiny_model, monkeypatch, **changes)
-
-
-@pytest.mark.parametrize(("name", "version"), [("A100", 2), ("H100", 4)])
-def test_each_card_gets_the_newest_flash_attn_that_runs_on_it(tiny_model, monkeypatch, name, version):
-    check_on(name, ["flash-attn", "flash-attn-4"], tiny_model, monkeypatch, **FLASH)
-    assert card.flash_version(CARDS[name][0]) == version
+        preflight.check_learner(*resolved(tiny_model, **changes), torch.device("cuda"))
 
 
 def test_the_smoke_tests_peak_is_the_cards_and_not_torchs(monkeypatch):

@@ -38,7 +38,7 @@ def test_the_doctor_reports_a_sound_config_and_writes_nothing(tiny_model, tmp_pa
     shown = " ".join(capsys.readouterr().out.split())
     assert f"transformers {metadata.version('transformers')} (the image pins 1.0)" in shown
     assert "no-such-package not installed" in shown
-    assert "ok layout TP 1 × PP 1 × DP 4 ok packages ok learner ok engine ok environment" in shown
+    assert "ok layout TP 1 × PP 1 × CP 1 × DP 4 ok packages ok learner ok engine ok environment" in shown
     assert re.search(r"An estimate, not a measurement .* peak \d+\.\d GiB", shown)
     assert not list(tmp_path.iterdir())
 

@@ -110,7 +110,11 @@ def test_a_killed_run_plays_with_its_checkpoints_weights(cloned, tmp_path, capsy
 def test_a_cluster_run_is_evaluated_on_one_device(run, tmp_path, capsys):
     stored = (run / "config.toml").read_text()
     changes = {'"transformers"': '"megatron"', "tp = 1\npp = 1": "tp = 4\npp = 2", 'fp8 = "none"': 'fp8 = "mxfp8"'}
-    changes |= {'"torch"': '"flash"', '"builtin"': '"vllm"', "urls = []": 'urls = ["http://127.0.0.1:1"]'}
+    changes |= {
+        "cp = 1": 'cp = 2\nattention = "flash"',
+        '"builtin"': '"vllm"',
+        "urls = []": 'urls = ["http://127.0.0.1:1"]',
+    }
     for old, new in (changes | {"lag = 0": "lag = 1"}).items():
         assert old in stored
         stored = stored.replace(old, new)

@@ -55,15 +55,15 @@ def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_
         assert findings["fp8"] == "MXFP8BlockScaling in 256 linear layers"
         assert findings["products"] == [PLAIN_FORWARD, FP8_BACKWARD], "FP8 computes the gradient, and no log-prob"
     elif recipe.startswith("cluster_"):
-        assert findings["attention"].startswith("flash-attn 4")
+        assert (findings["attention"], findings["layers"]) == ("flex", "Transformer Engine")
         assert findings["products"] == [PLAIN_FORWARD, PLAIN_BACKWARD]
 
 
 @pytest.mark.slow
 def test_in_bf16_fp8_computes_every_product(on_fake_gpu, tmp_path):
-    changes = *H100_FP8, "--learner.attention=cudnn", "--algorithm.minibatches=1"
+    changes = *H100_FP8, "--learner.kernels=triton", "--algorithm.minibatches=1"
     findings = step(on_fake_gpu, tmp_path, "cluster_h100x8", *changes)
-    assert (findings["attention"], findings["fp8"]) == ("cuDNN", "Float8BlockScaling in 144 linear layers")
+    assert (findings["attention"], findings["fp8"]) == ("triton", "Float8BlockScaling in 144 linear layers")
     assert findings["products"] == [FP8_FORWARD, FP8_BACKWARD]
 
 
@@ -76,7 +76,7 @@ def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path
     output = on_fake_gpu("tests.trainer.whole_job", "quickstart", *job, TORCHDYNAMO_DISABLE="1").stdout
     assert "on 1 × cuda" in output
     assert "The builtin engine is slow on a GPU" in output
-    assert ("torch attention is slow on a GPU" in output) == (backend == "megatron")
+    assert ("layers are plain torch" in output) == (backend == "megatron")
     assert "Resuming after step 1." in output
     start, *steps = metrics(tmp_path / "card")
     assert start["sft/loss"] == pytest.approx(on_cpu[0]["sft/loss"], rel=2e-3)

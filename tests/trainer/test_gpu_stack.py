@@ -1,4 +1,4 @@
-"""FP8, flash attention, vLLM's sleep and its NCCL transfer. They need GPUs and the packages of docker/Dockerfile."""
+"""FP8, our attention kernel, vLLM's sleep and its NCCL transfer. They need GPUs and the image's packages."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def assert_within(result, bounds):
 
 
 @pytest.mark.megatron
-def test_bf16_on_torchs_attention_is_near_float32(model):
+def test_bf16_is_near_float32(model):
     """On a CPU, this rehearses the tests below."""
     for result in compared(model, MEGATRON, {}):
         assert_within(result, BF16)
@@ -48,20 +48,17 @@ def test_bf16_on_torchs_attention_is_near_float32(model):
 
 @pytest.mark.gpu
 @pytest.mark.transformer_engine
-@pytest.mark.parametrize(("attention", "kernel"), [("flash", "flash-attn"), ("cudnn", "cuDNN")])
-def test_transformer_engine_runs_the_chosen_attention(model, attention, kernel):
-    layout = MEGATRON | {"attention": attention}
-    for result in compared(model, layout, layout | {"liger": True}):
+def test_transformer_engines_layers_are_taken_where_it_is_installed(model):
+    for result in compared(model, MEGATRON, MEGATRON | {"liger": True}):
         assert_within(result, BF16)
-        assert (result["attention"].split()[0], result["fp8"]) == (kernel, "off")
+        assert (result["layers"], result["fp8"]) == ("Transformer Engine", "off")
 
 
 @pytest.mark.gpu
-@pytest.mark.transformer_engine  # for the flash-attn that the image has beside it
-def test_the_transformers_learner_runs_flash_attention(model):
-    (result,) = compared(model, {"attention": "flash"})
-    assert_within(result, BF16)
-    assert result["attention"].startswith("flash_attention")
+def test_both_learners_run_our_attention_kernel(model):
+    for result in compared(model, {"kernels": "triton"}, MEGATRON | {"kernels": "triton"}):
+        assert_within(result, BF16)
+        assert result["attention"] == "triton"
 
 
 @pytest.mark.gpu
@@ -70,8 +67,7 @@ def test_fp8_runs_in_every_linear_layer_and_stays_near_float32(model):
     recipes = {"blockwise": "Float8BlockScaling"}
     if torch.cuda.get_device_capability()[0] == 10:
         recipes["mxfp8"] = "MXFP8BlockScaling"
-    layout = MEGATRON | {"attention": "flash"}
-    bf16, *results = compared(model, layout, *(layout | {"fp8": name} for name in recipes))
+    bf16, *results = compared(model, MEGATRON, *(MEGATRON | {"fp8": name} for name in recipes))
     for result, recipe in zip(results, recipes.values(), strict=True):
         assert_within(result, FP8)
         assert result["fp8"] == f"{recipe} in 8 linear layers"

@@ -1,12 +1,10 @@
 import json
-from itertools import pairwise
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from arl_trainer.learner.offload import local
 from arl_trainer.models import weight_files
@@ -102,18 +100,6 @@ def test_lora_trains_and_merges_as_peft_does(ranks, tiny_model, tmp_path, layout
     assert_close(weights_of(learner), dict(oracle.merge_and_unload().named_parameters()), atol=3e-4, rtol=0)
 
 
-def test_flash_attention_gets_each_sequences_bounds(ranks, tiny_model, tmp_path, monkeypatch):
-    def by_sequence(module, query, key, value, mask, *, cu_seq_lens_q, max_length_q, scaling, **_):
-        assert (cu_seq_lens_q.dtype, cu_seq_lens_q.diff().max()) == (torch.int32, max_length_q)
-        spans = ([states[:, :, a:b] for states in (query, key, value)] for a, b in pairwise(cu_seq_lens_q.tolist()))
-        parts = [scaled_dot_product_attention(*span, is_causal=True, scale=scaling, enable_gqa=True) for span in spans]
-        return torch.cat(parts, 2).transpose(1, 2), None
-
-    AttentionInterface.register("by_sequence", by_sequence)
-    monkeypatch.setattr("arl_trainer.learner.transformers.model.flash_attention", lambda: "by_sequence")
-    check_contract(ranks, tiny_model, tmp_path, {"attention": "flash"}, {})
-
-
 def test_ligers_layers_give_the_same_update(tiny_model):
     """In a process of its own, since Liger patches Transformers."""
     interpreted = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
@@ -148,10 +134,19 @@ def test_two_ranks_keep_the_contract_and_resume_in_another_layout(tmp_path, tiny
         2,
         tmp_path,
         (tiny_model, megatron(2, 1, **LEAN), megatron(1, 1)),
-        (qwen2, megatron(1, 2), megatron(2, 1)),
-        (llama, megatron(1, 1), megatron(1, 1)),
+        (qwen2, megatron(1, 2), megatron(1, 1, cp=2)),
+        (llama, megatron(1, 1, pack_tokens=25), megatron(1, 1, pack_tokens=25)),  # longer packs are partly recomputed
+        (qwen2, megatron(1, 1, cp=2, pack_tokens=12), megatron(2, 1)),
+        (tiny_model, {"fsdp": True}, {}),
         (tiny_model, {"fsdp": True}, {}),
     )
+
+
+@pytest.mark.no_gpu
+@pytest.mark.megatron
+def test_megatron_shares_prefixes_bounds_its_memory_and_overlaps_its_collectives(tmp_path):
+    model = save_tiny_model(tmp_path, num_hidden_layers=8)
+    assert torchrun(2, "-m", "tests.trainer.megatron_savings", model).stdout.count("checked") == 2
 
 
 @pytest.mark.slow
@@ -165,6 +160,8 @@ def test_four_ranks_keep_it_too(tmp_path, tiny_model):
         (tiny_model, megatron(2, 2, **LEAN), megatron(1, 1)),
         (qwen2, megatron(1, 2), megatron(2, 1)),
         (llama, megatron(4, 1), megatron(4, 1)),  # the last vocabulary shard is all padding
+        (tiny_model, megatron(2, 1, cp=2), megatron(1, 1, cp=2)),  # a key-value head serves two ranks
+        (qwen2, megatron(1, 2, cp=2, pack_tokens=12), megatron(1, 1, cp=4)),
         (qwen2, {}, LEAN | {"fsdp": True}),
     )
 

@@ -26,6 +26,7 @@ def refusal(capsys, model, folder, **changes):
 def test_every_preset_trains_from_the_command_line(cloned, tmp_path, preset):
     """With the preset's own values, and none of a recipe's."""
     (tmp_path / "plain.toml").write_text(
+        "[model]\ndtype = 'float32'\n"  # auto depends on the CPU
         "[env]\nname = 'frozenlake'\nmax_turns = 3\noptions = {observation = 'words', max_distance = 2}\n"
         "[rollout]\nmax_tokens = 3\nwindow = 0\ntags = false\nshow_actions = false\n"
     )

@@ -1,4 +1,4 @@
-"""Our FP8 and attention settings, against the real Megatron-Core and the source of the pinned Transformer Engine.
+"""Our FP8 settings, against the real Megatron-Core and the source of the pinned Transformer Engine.
 
 Transformer Engine loads only beside CUDA, and Megatron imports it if it can, so it is unpacked outside the path.
 """
@@ -29,8 +29,6 @@ from arl_trainer.learner.megatron.model import transformer_config
 from tests.support.runs import resolved
 
 pytestmark = pytest.mark.megatron
-
-ATTENTION = "pytorch/attention/dot_product_attention"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +86,7 @@ def test_megatron_turns_each_fp8_setting_into_its_recipe(megatron_config, source
     }
     exec(ast.unparse(function(fp8_utils.__file__, "get_fp8_recipe")), scope)
 
-    config = megatron_config(attention="flash", fp8=name, tp=2, recompute=True, liger=True)
+    config = megatron_config(fp8=name, tp=2, recompute=True, liger=True)
     got = scope["get_fp8_recipe"](config)
     assert (type(got).__name__, got.fp8_format) == (recipe, recipes.Format.E4M3)
     assert not any([got.fp8_dpa, got.fp8_mha, config.fp8_dot_product_attention]), "attention stays in bf16"
@@ -98,7 +96,7 @@ def test_megatron_turns_each_fp8_setting_into_its_recipe(megatron_config, source
 
 
 def test_fp8_is_off_unless_asked_for(megatron_config):
-    assert megatron_config(attention="flash").fp8 is None
+    assert megatron_config().fp8 is None
 
 
 def test_our_block_sizes_are_transformer_engines(source):
@@ -108,22 +106,9 @@ def test_our_block_sizes_are_transformer_engines(source):
     assert all(support.FP8_PACK_MULTIPLE % block == 0 for block in support.FP8_BLOCKS.values())
 
 
-@pytest.mark.parametrize(("attention", "allowed"), [("flash", "NVTE_FLASH_ATTN"), ("cudnn", "NVTE_FUSED_ATTN")])
-def test_each_attention_setting_leaves_one_kernel_to_choose(megatron_config, source, monkeypatch, attention, allowed):
-    config, variables = megatron_config(attention=attention), {}
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "environ", variables)
-        set_attention_variables(config)
-    wanted = {name: str(int(name == allowed)) for name in transformer_engine.RESERVED_VARIABLES}
-    assert variables == wanted
-    chooser = ast.unparse(function(source / ATTENTION / "utils.py", "get_attention_backend"))
-    assert all(f"os.environ.get({name!r}" in chooser for name in variables)
-    assert config.attention_dropout == 0, "flash-attn 4 is passed over with dropout"
-
-
 def test_fp8_is_refused_without_transformer_engine(tiny_model, monkeypatch):
     """Megatron alone would train in bf16 without a word."""
-    config, _ = resolved(tiny_model, learner__backend="megatron", learner__attention="cudnn", learner__fp8="mxfp8")
+    config, _ = resolved(tiny_model, learner__backend="megatron", learner__fp8="mxfp8")
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
     with pytest.raises(UsageError, match=r"transformer_engine is not installed.*\[fp8\]"):
         preflight.check_packages(config)
@@ -131,37 +116,45 @@ def test_fp8_is_refused_without_transformer_engine(tiny_model, monkeypatch):
         transformer_engine.check_usable(config.learner)
 
 
-def test_an_unfit_gpu_and_a_conflicting_variable_are_refused(monkeypatch):
+def test_an_unfit_gpu_is_refused(monkeypatch):
     hopper = SimpleNamespace(
         is_mxfp8_available=lambda return_reason: (False, "It needs compute capability 10.0."),
         is_fp8_block_scaling_available=lambda return_reason: (True, ""),
     )
     monkeypatch.setitem(sys.modules, "transformer_engine", SimpleNamespace(pytorch=hopper))
-    monkeypatch.setattr(transformer_engine, "_claimed", set())
-    for name in transformer_engine.RESERVED_VARIABLES:  # an earlier test may have built a model
-        monkeypatch.delenv(name, raising=False)
-    mxfp8, blockwise = (LearnerConfig(backend="megatron", attention="flash", fp8=name) for name in support.FP8_BLOCKS)
+    mxfp8, blockwise = (LearnerConfig(backend="megatron", fp8=name) for name in support.FP8_BLOCKS)
     transformer_engine.check_usable(blockwise)
     with pytest.raises(UsageError, match="cannot run: It needs compute capability 10"):
         transformer_engine.check_usable(mxfp8)
-    monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
-    with pytest.raises(UsageError, match="NVTE_FUSED_ATTN is set"):
-        transformer_engine.check_usable(blockwise)
 
 
-def test_a_second_run_in_a_process_may_choose_another_kernel(megatron_config, monkeypatch):
-    configs = {attention: megatron_config(attention=attention) for attention in ("flash", "cudnn")}
-    monkeypatch.setitem(sys.modules, "transformer_engine", SimpleNamespace(pytorch=None))
-    monkeypatch.setattr(os, "environ", {})
-    for attention, config in configs.items():
-        transformer_engine.check_usable(LearnerConfig(backend="megatron", attention=attention))
-        transformer_engine.claim_variables()
+def test_another_trainers_attention_variables_do_not_stop_a_run(megatron_config, monkeypatch):
+    config = megatron_config()
+    monkeypatch.setattr(os, "environ", {"NVTE_FUSED_ATTN": "0"})
+    with pytest.raises(AssertionError, match="NVTE_FUSED_ATTN"):
         set_attention_variables(config)
-        assert os.environ["NVTE_FLASH_ATTN"] == str(int(attention == "flash"))
+    transformer_engine.clear_attention_variables()
+    set_attention_variables(config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_used"),
+    [
+        ({"model__dtype": "bfloat16"}, True),
+        ({"model__dtype": "float32"}, False),
+        ({"model__dtype": "bfloat16", "learner__kernels": "torch"}, False),
+        ({"model__dtype": "bfloat16", "learner__kernels": "torch", "learner__fp8": "mxfp8"}, True),
+    ],
+)
+def test_its_layers_are_taken_in_16_bits_where_it_is_installed(tiny_model, monkeypatch, changes, is_used):
+    config = resolved(tiny_model, learner__backend="megatron", **changes)[0].for_network()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setitem(sys.modules, "transformer_engine", SimpleNamespace(__spec__=object()))
+    assert support.uses_transformer_engine(config) == is_used
 
 
 def test_fp8_refuses_widths_that_are_not_whole_blocks(tiny_model):
-    layout = {"learner__backend": "megatron", "learner__attention": "flash", "learner__fp8": "mxfp8", "learner__tp": 2}
+    layout = {"learner__backend": "megatron", "learner__fp8": "mxfp8", "learner__tp": 2}
     config, pretrained = resolved(tiny_model, **layout)
     with pytest.raises(UsageError, match="blocks of 32, but the feed-forward layer is 48 wide on each rank"):
         support.check_supported(config.for_network(), pretrained)

@@ -37,7 +37,7 @@ def chats(groups, episodes, stem, length):
 def packed_model(folder, **learner):
     config = resolved(save_tiny_model(folder / "plain"), model__dtype="float32")[0]
     config = replace(replace(config, "model", name=str(folder)), "learner", **learner)
-    return PackedModel(replace(config, "rollout", max_context=4096).for_network())
+    return PackedModel(replace(config, "rollout", max_context=4096).for_network(), torch.device("cpu"))
 
 
 def gradient(model, batches, weights):

@@ -1,4 +1,4 @@
-"""Imports Transformer Engine's own Python, with stand-ins for its compiled kernels and flash-attn's.
+"""Imports Transformer Engine's own Python, with stand-ins for its compiled kernels.
 
 A stand-in checks its arguments' devices, and allocates what the kernel would return or keep.
 """
@@ -15,7 +15,6 @@ from unittest.mock import MagicMock
 import torch
 import torch._dynamo  # it looks for onnx, so it comes before the stand-in
 
-from arl_trainer.commands.doctor import PINS
 from tests.support.fake_gpu.operators import require_cuda
 
 SOURCES = Path(sys.prefix) / "sources"  # where the Makefile unpacks it
@@ -118,45 +117,21 @@ class FlashAttention(torch.autograd.Function):
         return tuple(states.new_empty(states.shape) for states in ctx.saved_tensors[:3])
 
 
-def flash_attn_varlen_func(query, key, value, *, cu_seqlens_q, cu_seqlens_k, causal, **_):
-    require_cuda("flash-attn", query, key, value, cu_seqlens_q, cu_seqlens_k)
-    assert causal
-    assert query.dtype in (torch.float16, torch.bfloat16)
-    assert (cu_seqlens_q.dtype, cu_seqlens_q[-1]) == (torch.int32, len(query))
-    return FlashAttention.apply(query, key, value), None
-
-
-def fused_attn_fwd(*arguments):
-    require_cuda("cuDNN's attention", arguments)
-    query = arguments[16]
-    return query.new_empty(query.shape), query.new_empty(*query.shape[:-1], 1, dtype=torch.float32), query.new_empty(2)
-
-
-def fused_attn_bwd(*arguments):
-    require_cuda("cuDNN's attention", arguments)
-    return *(states.new_empty(states.shape) for states in arguments[19:22]), None, None
-
-
-def install(scratch):
+def install():
     """Call it before Megatron is imported, which looks for Transformer Engine once."""
     compiled = sys.modules["transformer_engine_torch"] = Compiled("transformer_engine_torch")
     compiled.DType = enum.IntEnum("DType", DTYPES, start=0)
     compiled.FP8FwdTensors = _tensor_places("GEMM{}_INPUT", "GEMM{}_WEIGHT", "GEMM{}_OUTPUT")
     compiled.FP8BwdTensors = _tensor_places("GRAD_OUTPUT{}", "GRAD_INPUT{}")
     compiled.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", FUSED_BACKENDS)
-    layers = generic_gemm, rmsnorm_fwd, rmsnorm_bwd, fused_attn_fwd, fused_attn_bwd
+    layers = generic_gemm, rmsnorm_fwd, rmsnorm_bwd
     for kernel in (create_empty_quantized_tensor, quantize, multi_tensor_l2norm, multi_tensor_adam, *layers):
         setattr(compiled, kernel.__name__, kernel)
     compiled.fused_rope_forward = compiled.fused_rope_backward = fused_rope
     compiled.swap_first_dims = lambda tensor, out: require_cuda("swap_first_dims", tensor, out)
-    compiled.get_fused_attn_backend = lambda _: (FUSED_BACKENDS["NVTE_F16_arbitrary_seqlen"], "")
     compiled.get_cublasLt_version = lambda: 130100
     compiled.get_cudnn_version = lambda: 92400
 
-    flash = sys.modules["flash_attn.cute.interface"] = Compiled("flash_attn.cute.interface")
-    flash.flash_attn_varlen_func = flash_attn_varlen_func
-    flash._validate_head_dims = lambda *_, **__: None
-    _declare_installed({"flash-attn-4": PINS["flash-attn-4"], "nvidia-cutlass-dsl": "4.6.2"}, scratch / "packages")
     for name in ("onnx", "onnx.defs", "onnxscript", "transformer_engine.jax"):
         sys.modules[name] = MagicMock()
 
@@ -170,11 +145,3 @@ def install(scratch):
     from transformer_engine.pytorch import cpp_extensions
 
     cpp_extensions.__getattr__ = partial(getattr, compiled)  # its `import *` saw only the names that existed
-
-
-def _declare_installed(versions, folder):
-    for name, version in versions.items():
-        record = folder / f"{name.replace('-', '_')}-{version}.dist-info"
-        record.mkdir(parents=True)
-        (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    sys.path.append(str(folder))

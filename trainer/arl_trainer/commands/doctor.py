@@ -27,7 +27,6 @@ PINS = {
     "megatron-core": "0.21.0",
     "vllm": "0.36.0",
     "transformer-engine": "2.21.0",
-    "flash-attn-4": "4.0.0b43",
     "liger-kernel": "0.8.7",
 }
 GIB = 2**30
@@ -121,8 +120,8 @@ def _diagnose(config: Config, ranks: "Ranks") -> int:
             preflight.check_tasks(config, runner, ranks)
 
     print(f"Checks, for {ranks.size} rank(s)")
-    data_parallel = ranks.size / (learner.tp * learner.pp)
-    layout = f"layout TP {learner.tp} × PP {learner.pp} × DP {data_parallel:g}"
+    data_parallel = ranks.size / learner.ranks_in_a_replica
+    layout = f"layout TP {learner.tp} × PP {learner.pp} × CP {learner.cp} × DP {data_parallel:g}"
     layout_fits = _passes(layout, partial(preflight.check_ranks, config, ranks))
     has_packages = _passes("packages", partial(preflight.check_packages, config))
     passed = [layout_fits, has_packages]

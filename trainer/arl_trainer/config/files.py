@@ -143,6 +143,7 @@ def _read(path: Path) -> tuple[Raw, bool]:
             raise UsageError(f"{path} is empty. Each checkpoint holds a copy of it, which can take its place.")
         return _checked_sections(raw, str(path)), False
     check_version(path, version)
+    stored.drop_removed_keys(raw)
     sections = _checked_sections(raw, str(path))
     stored.migrate(sections, version)
     return sections, True

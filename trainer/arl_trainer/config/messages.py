@@ -8,6 +8,9 @@ from arl_trainer.config.schema import KEYS
 from arl_trainer.config.sections import MixedEnv, Stage
 from arl_trainer.core.errors import suggest
 
+# Keys of earlier releases, and what to do about each.
+REMOVED_KEYS = {"learner.attention": "Take it out: both learners now attend over prefix trees."}
+
 
 def explain(error: ErrorDetails) -> str:
     """One of pydantic's errors, as a sentence."""
@@ -33,6 +36,8 @@ def explain(error: ErrorDetails) -> str:
 
 def suggest_key(unknown: str) -> str:
     """A sentence with the keys that an unknown one may stand for."""
+    if unknown in REMOVED_KEYS:
+        return REMOVED_KEYS[unknown]
     candidates = _similar_keys(unknown.lower())
     if not candidates:
         return "`arl train --help` lists the keys."

@@ -213,20 +213,23 @@ class LearnerConfig(Section):
     tp: Count = 1
     """Megatron's tensor-parallel size."""
     pp: Count = 1
-    """Megatron's pipeline-parallel size. The ranks that tp × pp leaves over are data-parallel."""
+    """Megatron's pipeline-parallel size."""
+    cp: Count = 1
+    """Megatron's context-parallel size: how many ranks share a micro-batch's tokens, for episodes that are too long for
+    one GPU. The ranks that tp × pp × cp leaves over are data-parallel."""
     fsdp: bool = False
     """Shard the transformers learner's weights, gradients and optimizer state over the ranks, with FSDP2."""
-    attention: Literal["torch", "flash", "cudnn"] = "torch"
-    """The attention kernel. Under Megatron, flash and cudnn run through Transformer Engine's layers."""
     fp8: Literal["none", "mxfp8", "blockwise"] = "none"
     """Megatron's FP8 recipe for the linear layers: mxfp8 on B200, blockwise on H100. In float16 it computes only the
     gradient, and turns recompute on."""
-    kernels: Literal["auto", "torch"] = "auto"
-    """What computes log-probs and the loss: auto is the Triton kernels on a GPU, and the C++ ones on a CPU."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """On a GPU, auto takes our Triton kernels for the loss, FlexAttention, and Transformer Engine's layers if it is
+    installed. triton takes our attention kernel too. torch leaves out all but FlexAttention. On a CPU, auto is C++."""
     liger: bool = False
     """Use Liger's SwiGLU, and under transformers also its norm and RoPE."""
     recompute: bool = False
-    """Gradient checkpointing: keep only each layer's input, and compute the rest again in the backward pass."""
+    """Gradient checkpointing for every micro-batch: keep only each layer's input, and compute the rest again in the
+    backward pass. Without it, only a micro-batch beyond pack_tokens is recomputed."""
     offload: bool = False
     """Keep the optimizer state and the reference model in host memory while the engine generates."""
     lora_rank: Annotated[Whole, Field(le=4096)] = 0
@@ -246,8 +249,8 @@ class LearnerConfig(Section):
     max_grad_norm: Positive = 1.0
     """The gradient is clipped to this norm."""
     pack_tokens: Count = 4096
-    """The most tokens in a micro-batch, which bounds the memory of a forward pass. A longer turn gets a micro-batch of
-    its own. The transformers learner recomputes that one's layers, and Megatron does so only if recompute is on."""
+    """The most tokens in a micro-batch, for each context-parallel rank, which bounds the memory of a forward pass. A
+    longer chat gets a micro-batch of its own, whose layers are recomputed."""
 
     @model_validator(mode="after")
     def _backend_has_these(self) -> Self:
@@ -256,8 +259,8 @@ class LearnerConfig(Section):
             needs_the_other = {
                 "tp": self.tp > 1,
                 "pp": self.pp > 1,
+                "cp": self.cp > 1,
                 "fp8": self.fp8 != "none",
-                "attention": self.attention == "cudnn",
             }
         else:
             other_backend = "transformers"
@@ -268,9 +271,16 @@ class LearnerConfig(Section):
                     f"learner.{key} is {getattr(self, key)}, which {self.backend} lacks. "
                     f"Pass --learner.backend {other_backend}."
                 )
-        if self.fp8 != "none" and self.attention == "torch":
-            raise ValueError("learner.fp8 needs Transformer Engine's layers. Pass --learner.attention flash, or cudnn.")
         return self
+
+    @property
+    def ranks_in_a_replica(self) -> int:
+        return self.tp * self.pp * self.cp
+
+    @property
+    def attention_backend(self) -> str:
+        """Of `arl_kernels.tree_attention`."""
+        return "triton" if self.kernels == "triton" else "auto"
 
     def schedule(self, step: int) -> float:
         """The factor on the learning rates at an RL step."""

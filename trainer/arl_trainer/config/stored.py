@@ -5,6 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from arl_trainer.config.messages import REMOVED_KEYS
 from arl_trainer.config.presets import DEFAULT_PRESET
 from arl_trainer.core.errors import UsageError
 from arl_trainer.core.redaction import HIDDEN, KeyPath, leaves, mapped, redacted, secrets_in
@@ -15,6 +16,14 @@ SECRETS_FILE = ".secrets.json"  # only its owner can read it
 _KEPT_WHEN_UNSET = ("sft.steps", "rollout.engine", "rollout.max_context", "rollout.keep_task")
 
 Raw = dict[str, dict[str, Any]]  # a config before validation: by section, and then by key
+
+
+def drop_removed_keys(raw: dict[str, Any]) -> None:
+    """Take out what an earlier release wrote and this one lacks, in place."""
+    for key in REMOVED_KEYS:
+        section, name = key.split(".")
+        if isinstance(raw.get(section), dict):
+            raw[section].pop(name, None)
 
 
 def migrate(raw: Raw, version: int) -> None:

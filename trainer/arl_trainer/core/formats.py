@@ -24,6 +24,7 @@ NEUTRAL_KEYS = (
     "env.episodes_per_worker",
     "learner.tp",
     "learner.pp",
+    "learner.cp",
     "learner.fsdp",
     "learner.recompute",
     "learner.offload",

@@ -1,6 +1,7 @@
 """What passes between the learner and the algorithms. A tensor is float32 on the host, over a shard's action tokens."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -52,6 +53,14 @@ class LossInputs:
     value_targets: Tensor | None = None
 
 
+class Work(NamedTuple):
+    """What some passes compute. A prefix counts once in each pass that holds it."""
+
+    tokens: int  # prompts included
+    attended_pairs: int  # of a query and a key
+    action_tokens: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UpdateStats:
     """Each tuple has one value for each optimizer step, over all ranks."""
@@ -59,7 +68,7 @@ class UpdateStats:
     losses: tuple[float, ...]
     grad_norms: tuple[float, ...]  # before clipping; a step whose norm is not finite was skipped
     clipped: tuple[float, ...]  # the share of tokens whose importance ratio a bound held
-    tokens: int  # that went through the model in all the steps, prompts included
+    work: Work  # of all the steps together
     scores: Scores  # each token as its last training pass saw it
     first_scores: Scores | None = None  # the old policy's view of a first minibatch that its own pass skipped
     loss_scale: float | None = None  # in float16, after the last step

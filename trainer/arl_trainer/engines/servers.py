@@ -34,6 +34,12 @@ def served_contexts(urls: list[str]) -> list[int]:
     return []
 
 
+def count_gpus(urls: list[str]) -> int:
+    """Of all the servers together."""
+    with closing(Client(urls)) as client:
+        return sum(size["world_size"] for size in client.call_all("get_world_size", method="GET"))
+
+
 def check_servers(config: EngineConfig, pretrained: Pretrained) -> None:
     with closing(Client(config.rollout.urls)) as client:
         reports = client.call_all(_INFO, method="GET")

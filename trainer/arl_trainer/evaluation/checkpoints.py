@@ -26,7 +26,7 @@ def _load_from_transformers(scheduler: Scheduler, folder: Path, config: Config) 
     from arl_trainer.learner.transformers import lora
     from arl_trainer.learner.transformers.model import PackedModel
 
-    model = PackedModel(config.for_network())
+    model = PackedModel(config.for_network(), torch.device("cpu"))
     named = dict(model.lm.named_parameters())
     trained = {name: torch.empty_like(one, dtype=model.dtype) for name, one in named.items() if one.requires_grad}
     dcp.load({"policy": trained}, checkpoint_id=folder)

@@ -30,9 +30,10 @@ _ONE_ENGINE = (
 _PLAIN_LEARNER = {
     "tp": 1,
     "pp": 1,
+    "cp": 1,
     "fsdp": False,
-    "attention": "torch",
     "fp8": "none",
+    "kernels": "auto",
     "liger": False,
     "offload": False,
 }

@@ -48,15 +48,15 @@ def check_overflow(dtype: str, architecture: Any) -> None:
         )
 
 
-def check_attention(dtype: str, attention: str, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
-    """Refuse float32 for an attention kernel that has only 16-bit types."""
-    if dtype == "float32" and attention != "torch":
+def check_fp8(dtype: str, fp8: str, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> None:
+    """Refuse FP8 in float32, whose point it would defeat."""
+    if dtype == "float32" and fp8 != "none":
         reason = ""
         if has_narrow_band(algorithm) and _has_short_replies(rollout):
             reason = " Short replies need that type to stay inside the clip band, so model.dtype auto chooses it."
         raise UsageError(
-            f"learner.attention is {attention}, which cannot run in float32.{reason} "
-            "Pass --learner.attention torch, or --model.dtype float16 or bfloat16."
+            f"learner.fp8 is {fp8}, which cannot run in float32.{reason} "
+            "Pass --learner.fp8 none, or --model.dtype float16 or bfloat16."
         )
 
 

@@ -51,12 +51,13 @@ def with_engine(config: Config, device: torch.device) -> Config:
 
 
 def check_ranks(config: Config, ranks: Ranks) -> None:
-    tp = config.learner.tp
-    pp = config.learner.pp
-    if ranks.size % (tp * pp):
+    learner = config.learner
+    replica = learner.ranks_in_a_replica
+    if ranks.size % replica:
         raise UsageError(
-            f"learner.tp × learner.pp is {tp} × {pp} = {tp * pp}, which does not divide the {ranks.size} rank(s). "
-            f"Start {tp * pp} ranks or a multiple, as with torchrun --nproc-per-node {tp * pp}, or lower them."
+            f"learner.tp × learner.pp × learner.cp is {learner.tp} × {learner.pp} × {learner.cp} = {replica}, which "
+            f"does not divide the {ranks.size} rank(s). Start {replica} ranks or a multiple, as with "
+            f"torchrun --nproc-per-node {replica}, or lower them."
         )
     if ranks.per_node % config.rollout.tp:
         raise UsageError(
@@ -70,7 +71,7 @@ def check_packages(config: Config) -> None:
         check_installed("megatron", extra="megatron")
     if config.rollout.engine == "vllm":
         check_installed("vllm", extra="vllm")
-    if learner.backend == "megatron" and learner.attention != "torch":
+    if learner.fp8 != "none":
         check_installed("transformer_engine", extra="fp8")
     if learner.liger:
         check_installed("liger_kernel", extra="liger")
@@ -131,7 +132,7 @@ def _served_contexts(config: Config) -> list[int]:
 def check_learner(config: Config, pretrained: Pretrained, device: torch.device) -> None:
     learner = config.learner
     precision.check_overflow(config.model.dtype, pretrained.config)
-    precision.check_attention(config.model.dtype, learner.attention, config.algorithm, config.rollout)
+    precision.check_fp8(config.model.dtype, learner.fp8, config.algorithm, config.rollout)
     if device.type == "cuda":
         card.check(learner, config.model.dtype, device)
     if learner.backend == "megatron":
@@ -141,8 +142,8 @@ def check_learner(config: Config, pretrained: Pretrained, device: torch.device) 
 
         if pretrained.config.model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
             raise UsageError(f"Liger has no layers for {pretrained.config.model_type}. Pass --learner.liger false.")
-    if device.type != "cuda" and (learner.liger or learner.attention != "torch"):
-        raise UsageError("No CUDA GPU was found. Pass --learner.liger false and --learner.attention torch.")
+    if device.type != "cuda" and (learner.liger or learner.kernels == "triton"):
+        raise UsageError("No CUDA GPU was found. Pass --learner.liger false and --learner.kernels auto.")
 
 
 def check_engine(config: Config, pretrained: Pretrained, ranks: Ranks) -> None:

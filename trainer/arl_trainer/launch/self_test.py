@@ -79,13 +79,13 @@ def comparisons(config: Config, pretrained: Pretrained, device: torch.device) ->
     def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(shape, generator=source).to(device, dtype)
 
-    if learner.kernels == "auto":
+    if learner.kernels != "torch":
         yield from _head_kernels(pretrained, config.rollout.temperature, normal)
         yield _loss_kernel(config.loss_at(1), normal)
     assert config.rollout.max_context is not None
     takes_trees = not tree_obstacle(pretrained.config, config.rollout.max_context)
-    if learner.backend == "transformers" and learner.attention == "torch" and takes_trees:
-        yield _flex_attention(pretrained, normal)
+    if learner.backend == "megatron" or takes_trees:
+        yield _attention_kernel(learner, pretrained, normal)
     if learner.liger:
         yield from _liger_kernels(learner, pretrained, normal)
 
@@ -139,9 +139,9 @@ def _between_backends(kernel: str, function: Callable[..., Tensor], inputs: Sequ
     return Comparison(kernel=kernel, avoided_by=WITHOUT_OUR_KERNELS, inputs=inputs, fast=fast, plain=plain)
 
 
-def _flex_attention(pretrained: Pretrained, normal: Normal) -> Comparison:
-    query_heads = pretrained.config.num_attention_heads
-    kv_heads = pretrained.kv_heads
+def _attention_kernel(learner: LearnerConfig, pretrained: Pretrained, normal: Normal) -> Comparison:
+    query_heads = pretrained.config.num_attention_heads // (learner.tp * learner.cp)
+    kv_heads = math.lcm(pretrained.kv_heads // learner.tp, learner.cp) // learner.cp
     length = 2 * TOKENS
     states = [normal(length, heads, pretrained.head_dim) for heads in (query_heads, kv_heads, kv_heads)]
 
@@ -158,11 +158,11 @@ def _flex_attention(pretrained: Pretrained, normal: Normal) -> Comparison:
         scores = torch.einsum("qhd,khd->hqk", query, key) / pretrained.head_dim**0.5
         return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
-    fast = partial(arl_kernels.tree_attention, ends=ends)
-    avoided_by = "--learner.attention flash"
-    if states[0].dtype == torch.float32:
-        avoided_by += " --model.dtype float16"
-    return Comparison(kernel="FlexAttention", avoided_by=avoided_by, inputs=states, fast=fast, plain=plain)
+    fast = partial(arl_kernels.tree_attention, ends=ends, backend=learner.attention_backend)
+    comparison = partial(Comparison, inputs=states, fast=fast, plain=plain)
+    if learner.attention_backend == "triton":
+        return comparison(kernel="tree_attention", avoided_by="--learner.kernels auto")
+    return comparison(kernel="FlexAttention", avoided_by="--learner.kernels triton")
 
 
 def _liger_kernels(learner: LearnerConfig, pretrained: Pretrained, normal: Normal) -> Iterator[Comparison]:

@@ -68,7 +68,7 @@ def run(config: Config) -> None:
             peak = max(ranks.gather(memory.bytes))
             if ranks.is_first:
                 *_, first, last = folder.metrics()
-                _report(first, last, kernels, peak, ranks.size)
+                _report(first, last, kernels, peak)
 
 
 def _shortened(config: Config) -> Config:
@@ -108,18 +108,16 @@ def _checksum(learner: Learner) -> list[float]:
     return [tensor.float().square().sum(dtype=torch.float64).item() for _, tensor in learner.weights()]
 
 
-def _report(first: dict[str, float], last: dict[str, float], kernels: dict[str, str], peak: int, ranks: int) -> None:
-    sampled = last["reply_tokens"] * last["train/turns"] * last["train/episodes"]
-    trained = last["learner_tokens"] / last["time/update"]
-    rollout_seconds = last.get("time/background", last["time/rollout"])
+def _report(first: dict[str, float], last: dict[str, float], kernels: dict[str, str], peak: int) -> None:
     lines = {
         "attention": kernels["attention"],
+        "layers": kernels["layers"],
         "FP8": kernels["fp8"],
         "logprob_gap": "not finite" if last["logprob_gap"] is None else f"{last['logprob_gap']:.1e}, after an update",
         "first clip": f"{first['clipped_first']:.1%} of tokens in step 1, which should be 0",
         "rounding": f"puts {last['noise_clipped']:.1%} of turns outside the clip band",
-        "training": f"{trained:,.0f} tokens a second, {trained / ranks:,.0f} for each rank",
-        "sampling": f"{sampled / rollout_seconds:,.0f} tokens a second",
+        "training": f"{last['tokens_per_second_per_gpu/trained']:,.0f} tokens a second for each GPU",
+        "sampling": f"{last['tokens_per_second_per_gpu/generated']:,.0f} tokens a second for each GPU",
         "resume": "the checkpoint brought the same weights back",
     }
     if peak:

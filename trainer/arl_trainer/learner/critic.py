@@ -5,7 +5,7 @@ from torch import Tensor
 
 from arl_kernels import LossConfig, policy_loss
 from arl_trainer.core.records import LossInputs
-from arl_trainer.learner.head import OutputLayer
+from arl_trainer.learner.head import OutputLayer, select_rows
 from arl_trainer.learner.packing import MicroBatch, Minibatch
 
 VALUE_CLIP = 0.5
@@ -19,7 +19,7 @@ def value_layer(hidden_size: int, dtype: torch.dtype) -> torch.nn.Linear:
 
 
 def values_of(hidden: Tensor, layer: OutputLayer, batch: MicroBatch) -> Tensor:
-    return hidden.index_select(0, batch.predictors).float() @ layer.weight[0].float()
+    return select_rows(hidden, batch.predictors).float() @ layer.weight[0].float()
 
 
 def value_loss(
@@ -29,9 +29,8 @@ def value_loss(
     assert inputs.old_values is not None
     assert inputs.value_targets is not None
     values = values_of(hidden, layer, batch)
-    places = batch.places.cpu()
-    old_values = inputs.old_values[places].to(values.device)
-    targets = inputs.value_targets[places].to(values.device)
+    old_values = inputs.old_values[batch.places].to(values.device)
+    targets = inputs.value_targets[batch.places].to(values.device)
 
     error = values - targets
     clipped_error = values.detach().clamp(old_values - VALUE_CLIP, old_values + VALUE_CLIP) - targets

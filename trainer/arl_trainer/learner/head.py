@@ -24,9 +24,15 @@ class OutputLayer:
     vocab_size: int | None = None
     group: dist.ProcessGroup | None = None
     backend: str = "auto"  # of arl_kernels
+    loss_scale: float = 1.0  # what the loss is multiplied by before its backward pass
+
+    @property
+    def weight_grad(self) -> Tensor | None:
+        """The float32 total of the weight's gradient, where the learner keeps one. The kernels add straight to it."""
+        return getattr(self.weight, "main_grad", None)
 
     def options(self) -> dict[str, Any]:
-        names = ("bias", "logit_scale", "softcap", "vocab_size", "group", "backend")
+        names = ("bias", "logit_scale", "softcap", "vocab_size", "group", "backend", "weight_grad")
         return {name: getattr(self, name) for name in names}
 
 
@@ -42,7 +48,7 @@ def score_batch(hidden: Tensor, layer: OutputLayer, batch: MicroBatch, temperatu
     """Score the action tokens from hidden [T, H]. Turns that sampled the same token from one prefix share a row."""
     rows = _distinct_rows(batch)
     logprobs, entropy = arl_kernels.linear_logprobs(
-        hidden.index_select(0, rows.predictors),
+        select_rows(hidden, rows.predictors),
         layer.weight,
         rows.labels,
         temperature=temperature,
@@ -50,7 +56,7 @@ def score_batch(hidden: Tensor, layer: OutputLayer, batch: MicroBatch, temperatu
         **layer.options(),
     )
     assert entropy is not None
-    return Scores(logprobs=logprobs.index_select(0, rows.of_token), entropy=entropy.index_select(0, rows.of_token))
+    return Scores(logprobs=select_rows(logprobs, rows.of_token), entropy=select_rows(entropy, rows.of_token))
 
 
 def batch_loss(
@@ -63,10 +69,9 @@ def batch_loss(
     temperature: float,
 ) -> tuple[Tensor, LossStats, Scores]:
     """This micro-batch's share of its minibatch's loss. The shares add."""
-    places = batch.places.cpu()
 
     def pick(values: Tensor | None) -> Any:
-        return None if values is None else values[places].to(hidden.device)
+        return None if values is None else values[batch.places].to(hidden.device, non_blocking=True)
 
     keywords: dict[str, Any] = {
         "old_logprobs": pick(inputs.old_logprobs),
@@ -81,19 +86,29 @@ def batch_loss(
     # Short replies repeat within a group. Scoring each distinct row once takes at most 4 GEMMs on those rows,
     # against the fused call's 3 on all of them.
     distinct_rows = len(_distinct_rows(batch).labels)
-    if 4 * distinct_rows < 3 * len(places):
+    if 4 * distinct_rows < 3 * len(batch.labels):
         scores = score_batch(hidden, layer, batch, temperature)
         loss, stats = arl_kernels.policy_loss(
             scores.logprobs, entropy=scores.entropy, backend=layer.backend, **keywords
         )
         return loss, stats, scores
-    rows = hidden.index_select(0, batch.predictors)
+    rows = select_rows(hidden, batch.predictors)
     loss, stats = arl_kernels.fused_policy_loss(
-        rows, layer.weight, batch.labels, temperature=temperature, **layer.options(), **keywords
+        rows,
+        layer.weight,
+        batch.labels,
+        temperature=temperature,
+        loss_scale=layer.loss_scale,
+        **layer.options(),
+        **keywords,
     )
     assert stats.logprobs is not None
     assert stats.entropy is not None
     return loss, stats, Scores(logprobs=stats.logprobs, entropy=stats.entropy)
+
+
+def select_rows(values: Tensor, host_indices: Tensor) -> Tensor:
+    return values.index_select(0, host_indices.to(values.device, non_blocking=True))
 
 
 def _distinct_rows(batch: MicroBatch) -> _Rows:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arl_kernels import LossConfig
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import LossInputs, Needs, Passes, Scores, UpdateStats
+from arl_trainer.core.records import LossInputs, Needs, Passes, Scores, UpdateStats, Work
 from arl_trainer.core.shard import Shard
 from arl_trainer.core.snapshot import Snapshot, or_at_once
 from arl_trainer.learner import rounding
@@ -92,20 +92,21 @@ class Learner:
         first_scores = None
         if scores_first:
             assert inputs.old_logprobs is not None
-            logprobs, entropy = seen.to("cpu", copy=True)
+            logprobs, entropy = self.policy.joined(seen).to("cpu", copy=True)
             first_scores = Scores(logprobs=logprobs, entropy=entropy)
             inputs = replace(inputs, old_logprobs=inputs.old_logprobs + logprobs)
         grad_norms += self._steps(self.policy, minibatches[1:], totals[1:], partial(head, inputs), lr)
+        self.policy.finish_updates()
 
-        losses, clipped = self._sum_over_replicas(totals).T.tolist()
-        own_tokens = sum(minibatch.distinct_tokens for minibatch in minibatches)
-        logprobs, entropy = seen.cpu()
+        losses, clipped = self._sum_over_replicas(self.policy.joined(totals)).T.tolist()
+        own_work = torch.tensor([minibatch.work for minibatch in minibatches]).sum(0)
+        logprobs, entropy = self.policy.joined(seen).cpu()
         loss_scale = self._loss_scales.get(self.policy)
         return UpdateStats(
             losses=tuple(losses),
             grad_norms=grad_norms,
             clipped=tuple(clipped),
-            tokens=int(self._sum_over_replicas(torch.tensor([own_tokens]))),
+            work=Work(*self._sum_over_replicas(own_work).tolist()),
             scores=Scores(logprobs=logprobs, entropy=entropy),
             first_scores=first_scores,
             loss_scale=None if loss_scale is None else loss_scale.value,
@@ -125,7 +126,8 @@ class Learner:
             return share
 
         grad_norms = self._steps(self.critic, minibatches, totals, head, lr)
-        losses = self._sum_over_replicas(totals).tolist()
+        self.critic.finish_updates()
+        losses = self._sum_over_replicas(self.critic.joined(totals)).tolist()
         return replace(stats, value_losses=tuple(losses), critic_grad_norms=grad_norms)
 
     def logprob_gap(self, packed: PackedStep, temperature: float) -> float:
@@ -191,7 +193,7 @@ class Learner:
     def _step(self, network: Network, minibatch: Minibatch, total: Tensor, head: _MinibatchHead, lr: float) -> float:
         def attempt(scale: float) -> float:
             def scaled_loss(batch: MicroBatch, hidden: Tensor, layer: OutputLayer) -> Tensor:
-                return scale * head(minibatch, total, batch, hidden, layer)
+                return scale * head(minibatch, total, batch, hidden, replace(layer, loss_scale=scale))
 
             total.zero_()
             return network.train(minibatch.packs, scaled_loss, lr, scale)
@@ -210,7 +212,7 @@ class Learner:
             return seen.new_zeros(())
 
         self.critic.infer(_packs(minibatches), head, reference=False)
-        return seen.cpu()
+        return self.critic.joined(seen).cpu()
 
     @torch.no_grad()
     def _score(
@@ -225,7 +227,7 @@ class Learner:
 
         if minibatches:
             self.policy.infer(_packs(minibatches), head, reference=reference)
-        logprobs, entropy = seen.cpu()
+        logprobs, entropy = self.policy.joined(seen).cpu()
         return Scores(logprobs=logprobs, entropy=entropy)
 
     def _sum_over_replicas(self, values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.packing import Layout, MicroBatch, Pack
 from arl_trainer.models.adapter import Adapter
 
-# Takes a micro-batch on the device, its final hidden states [T, H] and the output layer, and returns the loss.
+# Takes a micro-batch, its final hidden states [T, H] and the output layer, and returns the loss.
 HeadFunction = Callable[[MicroBatch, Tensor, OutputLayer], Tensor]
 
 
@@ -39,6 +39,13 @@ class Network(ABC):
         If the norm is not finite, the weights and the optimizer stay as they were.
         """
 
+    def finish_updates(self) -> None:  # noqa: B027
+        """Call it after the last of a run of `train` calls. Until then, only `train` may read the weights."""
+
+    def joined(self, values: Tensor) -> Tensor:
+        """The sum of what the head recorded, where several ranks share out a pack's turns among them."""
+        return values
+
     @abstractmethod
     def begin_rl(self) -> None:
         """Make the model as it stands the reference, and forget the optimizer's moments from SFT."""
@@ -61,7 +68,7 @@ class Network(ABC):
 
     @abstractmethod
     def kernels(self) -> dict[str, str]:
-        """What the last pass ran on, by `attention` and `fp8`."""
+        """What the last pass ran on, by `attention`, `layers` and `fp8`."""
 
     @abstractmethod
     def save(self, folder: Path, snapshot: Snapshot) -> None:

@@ -1,5 +1,6 @@
 """Packs a shard's turns into micro-batches, in which a shared prefix is stored and computed once."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from arl_trainer.core.records import Work
 from arl_trainer.core.shard import Shard
 from arl_trainer.core.tokens import TokenIds, common_prefix_length
 
@@ -29,7 +31,10 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class MicroBatch:
-    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns. All int64."""
+    """One forward pass: a forest of T tokens in depth-first order, with A action tokens in N turns.
+
+    All are int64 and on the host, so that planning the pass never waits for the device.
+    """
 
     tokens: Tensor  # [T]
     positions: Tensor  # [T] each token's depth
@@ -39,11 +44,10 @@ class MicroBatch:
     places: Tensor  # [A] where each action token stands in the shard's per-token arrays
     cu_seqlens: Tensor  # [N + 1] offsets into A, one span per turn
 
-    def sequence_bounds(self, length: int) -> Tensor:
-        """The int32 offsets of a forest without branches. Padding up to `length` is one more sequence."""
+    def sequence_lengths(self) -> list[int]:
+        """Of a forest without branches."""
         starts = (self.positions == 0).nonzero()[:, 0]
-        stops = sorted({len(self.tokens), length})
-        return torch.cat([starts, starts.new_tensor(stops)]).int()
+        return (self.ends[starts] - starts).tolist()
 
 
 class _Entry(NamedTuple):
@@ -70,9 +74,9 @@ class Pack:
         """A pass with one token and no action, for a rank that must join the others' collectives."""
         return cls([_Entry(np.zeros(2, np.int32), reply_length=0, place=0)])
 
-    def build(self, device: torch.device) -> MicroBatch:
+    def build(self) -> MicroBatch:
         columns = _forest(self.entries)
-        return MicroBatch(**{name: torch.from_numpy(values).long().to(device) for name, values in columns.items()})
+        return MicroBatch(**{name: torch.from_numpy(values).long() for name, values in columns.items()})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +85,7 @@ class Minibatch:
 
     packs: tuple[Pack, ...]  # this replica's: at least one
     distinct_tokens: int  # in those; prompts included, and a shared prefix counted once
+    work: Work  # of those
     num_tokens: int  # the action tokens of all replicas, packed or not
     num_turns: int  # likewise
 
@@ -92,6 +97,7 @@ def pack(shard: Shard, members: TurnNumbers, layout: Layout, *, only: TurnNumber
     return Minibatch(
         packs=tuple(packs or [Pack.empty()]),
         distinct_tokens=_new_tokens(entries),
+        work=_work([entry for one in packs for entry in one.entries]),
         num_tokens=int(shard.step_reply_lengths[members].sum()),
         num_turns=len(members),
     )
@@ -104,6 +110,12 @@ def distinct_tokens(shard: Shard, members: TurnNumbers, layout: Layout) -> int:
 
 def _new_tokens(entries: Sequence[_Entry]) -> int:
     return sum(entry.input_length - entry.shared for entry in entries)
+
+
+def _work(entries: Sequence[_Entry]) -> Work:
+    pairs = sum(math.comb(entry.input_length + 1, 2) - math.comb(entry.shared + 1, 2) for entry in entries)
+    action_tokens = sum(entry.reply_length for entry in entries)
+    return Work(tokens=_new_tokens(entries), attended_pairs=pairs, action_tokens=action_tokens)
 
 
 def _depth_first(shard: Shard, members: TurnNumbers, layout: Layout) -> list[_Entry]:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from arl_trainer.config.schema import Config
-from arl_trainer.core.episodes import Summary, turns_of, with_losses
+from arl_trainer.core.episodes import Summary, with_losses
 from arl_trainer.core.ranks import Ranks
-from arl_trainer.core.records import LossInputs, Passes, UpdateStats
+from arl_trainer.core.records import LossInputs, Passes, UpdateStats, Work
 from arl_trainer.core.rollouts import RolloutBatch, Rollouts, episodes_of
 from arl_trainer.core.shard import Shard
 from arl_trainer.runs.episode_files import write_episodes
 from arl_trainer.runs.folder import RunFolder
 from arl_trainer.runs.metrics import outcome_metrics, pass_at_k, training_metrics, turn_means, validation_metrics
 from arl_trainer.runs.progress import Log
-from arl_trainer.runs.speed import speed_metrics, work_metrics
+from arl_trainer.runs.speed import Capacity, speed_metrics, work_metrics
 
 Sink = Callable[[Mapping[str, float]], None]
 
@@ -30,6 +30,7 @@ class StepLogger:
         self._sink = sink
         self._metrics: dict[str, float] = {}  # of the step in progress
         self._times: dict[str, float] = {}
+        self._work: Work | None = None
         self._history: list[dict[str, Any]] = []  # on the first rank alone
 
     @contextmanager
@@ -49,7 +50,8 @@ class StepLogger:
         self, step: int, batch: RolloutBatch, shard: Shard, passes: Passes, inputs: LossInputs, stats: UpdateStats
     ) -> None:
         self._metrics |= training_metrics(step, batch, shard, passes, inputs, stats)
-        self._metrics |= work_metrics(turns_of(batch.trained.episodes), self.config.algorithm.epochs, stats.tokens)
+        self._metrics |= work_metrics(batch, self.config.algorithm.epochs, stats.work)
+        self._work = stats.work
         if self.config.curriculum.stages:
             self._metrics["stage"] = self.config.curriculum.stage_at(step)
         self._report_failures(batch.failed)
@@ -81,7 +83,7 @@ class StepLogger:
         self._report_failures(test.episodes, "count as lost")
         write_episodes(self._folder.episodes_file("eval", step), test, [], self._ranks)
 
-    def _write_step(self, step: int, lr: float, flops_per_token: float) -> None:
+    def _write_step(self, step: int, lr: float, capacity: Capacity) -> None:
         """A step that a halt cut short is written twice, and its second line replaces the first."""
         is_again = bool(self._history) and self._history[-1]["step"] == step
         earlier = self._history.pop() if is_again else {}
@@ -90,8 +92,9 @@ class StepLogger:
             metrics["lr"] = lr
         metrics |= self._times
         metrics["time/step"] = (earlier.get("time/step") or 0) + sum(self._times.values())
-        if not is_again:
-            metrics |= speed_metrics(metrics, flops_per_token, self._ranks.device, self._ranks.size)
+        if self._work is not None:
+            metrics |= speed_metrics(metrics, self._work, capacity, self.config)
+        self._work = None
         self._metrics = {}
         self._times = {}
         if not self._ranks.is_first:

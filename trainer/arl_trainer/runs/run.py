@@ -24,6 +24,7 @@ from arl_trainer.runs.progress import Log, Silence, progress_view
 from arl_trainer.runs.resuming import changes_since, load_newest
 from arl_trainer.runs.saver import Saver
 from arl_trainer.runs.sinks import open_sinks
+from arl_trainer.runs.speed import Capacity
 
 
 class Trained(Protocol):
@@ -33,7 +34,7 @@ class Trained(Protocol):
     def note(self) -> str | None: ...
 
     @property
-    def flops_per_token(self) -> float: ...
+    def capacity(self) -> Capacity: ...
 
     def inputs(self) -> dict[str, str]: ...
 
@@ -246,7 +247,7 @@ class Run(StepLogger):
         return bool(self._history) and self._history[-1]["step"] >= step
 
     def _write_metrics(self, step: int, trained: Trained) -> None:
-        self._write_step(step, self.lr_factor(step) * self.config.learner.lr, trained.flops_per_token)
+        self._write_step(step, self.lr_factor(step) * self.config.learner.lr, trained.capacity)
 
     def _saved_steps(self) -> list[int]:
         return self._saver.steps(self._folder.checkpoints)
@@ -378,5 +379,3 @@ def _announce(config: Config, folder: RunFolder, ranks: Ranks, log: Log) -> None
         return
     if config.rollout.engine == "builtin":
         log.say("The builtin engine is slow on a GPU. With vLLM installed, rollout.engine auto takes that.")
-    if config.learner.backend == "megatron" and config.learner.attention == "torch":  # a kernel for each sequence
-        log.say("Megatron's torch attention is slow on a GPU. Pass --learner.attention flash, or cudnn.")

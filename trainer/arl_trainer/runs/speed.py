@@ -1,10 +1,15 @@
 """How much of a step's work was saved, and how fast the rest went."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from arl_trainer.core.episodes import TurnTable
+from arl_trainer.config.schema import Config
+from arl_trainer.core.episodes import turns_of
+from arl_trainer.core.records import Work
+from arl_trainer.core.rollouts import RolloutBatch, trained_episodes
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
 PEAKS = {
@@ -20,27 +25,47 @@ PEAKS = {
 }
 
 
-def work_metrics(turns: TurnTable, epochs: int, computed: int) -> dict[str, float]:
-    """`computed` is the tokens that the training passes ran on."""
-    input_lengths = turns["prompt_tokens"] + turns["reply_tokens"] - 1
-    whole = int(input_lengths.sum())
-    return {"batch_tokens": whole, "learner_tokens": computed, "tokens_saved": 1 - computed / (whole * epochs)}
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """What a step's speed is measured against."""
+
+    flops_of: Callable[[Work], int]
+    peak_flops: float | None  # of one GPU, in a second
+    learner_gpus: int
+    engine_gpus: int
 
 
-def speed_metrics(
-    metrics: Mapping[str, float], flops_per_token: float, device: torch.device, ranks: int
-) -> dict[str, float]:
-    if "batch_tokens" not in metrics:
-        return {}
-    training_seconds = metrics["time/step"] - metrics.get("time/eval", 0)
-    speeds = {"tokens_per_second": metrics["batch_tokens"] / training_seconds}
-    peak = _peak_flops(device)
-    if peak is not None:
-        speeds["mfu"] = flops_per_token * metrics["learner_tokens"] / metrics["time/update"] / (ranks * peak)
+def work_metrics(batch: RolloutBatch, epochs: int, work: Work) -> dict[str, float]:
+    turns = turns_of(batch.trained.episodes)
+    lengths = turns["prompt_tokens"].astype(np.int64) + turns["reply_tokens"]
+    batch_tokens = int((lengths - 1).sum())  # the model's input leaves out a turn's last token
+    played = turns_of(trained_episodes(batch.played) + batch.failed)
+    return {
+        "generated_tokens": int(played["reply_tokens"].sum()),
+        "trajectory_tokens": int((lengths - turns["shared_tokens"]).sum()),
+        "batch_tokens": batch_tokens,
+        "learner_tokens": work.tokens,
+        "tokens_saved": 1 - work.tokens / (batch_tokens * epochs),
+    }
+
+
+def speed_metrics(metrics: Mapping[str, float], work: Work, capacity: Capacity, config: Config) -> dict[str, float]:
+    step_seconds = metrics["time/step"] - metrics.get("time/eval", 0)
+    engine_seconds = step_seconds if config.rollout.lag else metrics["time/rollout"]
+    engine_gpu_seconds = engine_seconds * capacity.engine_gpus
+    learner_gpu_seconds = metrics["time/update"] * capacity.learner_gpus
+    trained_tokens = metrics["trajectory_tokens"] * config.algorithm.epochs
+    speeds = {
+        "tokens_per_second": metrics["trajectory_tokens"] / step_seconds,
+        "tokens_per_second_per_gpu/generated": metrics["generated_tokens"] / engine_gpu_seconds,
+        "tokens_per_second_per_gpu/trained": trained_tokens / learner_gpu_seconds,
+    }
+    if capacity.peak_flops is not None:
+        speeds["mfu"] = capacity.flops_of(work) / (learner_gpu_seconds * capacity.peak_flops)
     return speeds
 
 
-def _peak_flops(device: torch.device) -> float | None:
+def peak_flops(device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     name = torch.cuda.get_device_name(device)

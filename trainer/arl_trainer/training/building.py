@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import torch
 
@@ -19,11 +20,13 @@ from arl_trainer.engines.base import Engine
 from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.network import Network
+from arl_trainer.models.flops import training_flops
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.runner import Runner
 from arl_trainer.rollout.scheduler import Scheduler
 from arl_trainer.rollout.starts import HeldOut
+from arl_trainer.runs.speed import Capacity, peak_flops
 
 # On a CPU, environments and generation share the cores, so waiting for a quick call costs nothing.
 # It keeps the engine's batches, and so the last bits of its results, the same from run to run.
@@ -119,3 +122,18 @@ def build_learner(config: Config, pretrained: Pretrained, ranks: Ranks) -> Learn
     policy = network(critic=False)
     critic = network(critic=True) if config.algorithm.needs_critic else None
     return Learner(policy, critic, ranks, offload=config.learner.offload)
+
+
+def capacity_of(config: Config, pretrained: Pretrained, ranks: Ranks, engine: Engine) -> Capacity:
+    engine_gpus = ranks.size
+    if not engine.is_colocated:
+        from arl_trainer.engines.servers import count_gpus
+
+        engine_gpus = ranks.agreed(partial(count_gpus, config.rollout.urls))
+    has_lora = config.learner.lora_rank > 0
+    return Capacity(
+        flops_of=partial(training_flops, pretrained, lora=has_lora, critic=config.algorithm.needs_critic),
+        peak_flops=peak_flops(ranks.device),
+        learner_gpus=ranks.size,
+        engine_gpus=engine_gpus,
+    )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from arl_trainer.algorithms.advantages import AdvantageEstimator
@@ -20,7 +19,8 @@ from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.rollout.runner import Runner
 from arl_trainer.rollout.scheduler import Scheduler
 from arl_trainer.rollout.starts import HeldOut
-from arl_trainer.training.building import build_collector, build_evaluator, build_learner
+from arl_trainer.runs.speed import Capacity
+from arl_trainer.training.building import build_collector, build_evaluator, build_learner, capacity_of
 from arl_trainer.training.inputs import fingerprints
 
 
@@ -38,19 +38,11 @@ class Components:
     estimator: AdvantageEstimator
     dispatcher: Dispatcher
     learner: Learner
+    capacity: Capacity
 
     @property
     def note(self) -> str | None:
         return self.learner.policy.note
-
-    @cached_property
-    def flops_per_token(self) -> float:
-        """Of training, in matrix products with weights: 6 for each, or 4 where LoRA leaves them frozen."""
-        vocab_size = self.pretrained.config.vocab_size
-        weights = sum(shape.numel() for shape in self.pretrained.shapes().values() if shape[0] != vocab_size)
-        flops_per_weight = 4 if self.config.learner.lora_rank else 6
-        models = 2 if self.config.algorithm.needs_critic else 1
-        return flops_per_weight * weights * models
 
     def inputs(self) -> dict[str, str]:
         return fingerprints(self.config, self.pretrained, self.collector.tasks.held_out)
@@ -116,4 +108,5 @@ def assembled(
             estimator=AdvantageEstimator(config.algorithm, config.rollout.max_tokens),
             dispatcher=Dispatcher(learner.layout, ranks, reports=learner.policy.reports, growing_chats=growing_chats),
             learner=learner,
+            capacity=capacity_of(config, pretrained, ranks, engine),
         )

@@ -1,12 +1,15 @@
-"""The modules that stand in for Megatron's own: layers in plain torch, and Liger's SwiGLU."""
+"""The specs of Megatron's layers, and the modules that stand in for its own."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from arl_trainer.learner.megatron.attention import TreeAttention
 
 
 class Norm(torch.nn.RMSNorm):
@@ -18,26 +21,6 @@ class Norm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-class PackedAttention(torch.nn.Module):
-    """Causal attention within each sequence of a pack, on [tokens, heads, dim]. Megatron's own takes no packs."""
-
-    def __init__(self, **_: Any) -> None:
-        super().__init__()
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
-        lengths = packed_seq_params.cu_seqlens_q.diff().tolist()
-
-        def sequences(states: Tensor) -> tuple[Tensor, ...]:
-            """Each as [1, heads, length, dim]."""
-            return states.transpose(0, 1)[None].split(lengths, dim=2)
-
-        results = []
-        for q, k, v in zip(sequences(query), sequences(key), sequences(value), strict=True):
-            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-            results.append(out[0].transpose(0, 1))
-        return torch.cat(results)
-
-
 def liger_swiglu(gate_and_up: Tensor, *_: Any, **__: Any) -> Tensor:
     """Stands in for Megatron's fused SwiGLU. Liger's own patch replaces a function that newer releases never call."""
     from liger_kernel.ops import LigerFusedGateUpSiLUMulFunction
@@ -46,15 +29,37 @@ def liger_swiglu(gate_and_up: Tensor, *_: Any, **__: Any) -> Tensor:
     return rows.view(*gate_and_up.shape[:-1], -1)
 
 
+def fuse_gradient_accumulation_without_apex() -> None:
+    """Megatron refuses `gradient_accumulation_fusion` without Apex's kernel, which is a product that torch has too."""
+    megatron_layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+    megatron_layers._grad_accum_fusion_available = True
+
+
+def _add_weight_gradient(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+    if inputs.dtype == torch.float32:
+        main_grad.addmm_(grad_output.T, inputs)
+    elif inputs.is_cuda:
+        torch.addmm(main_grad, grad_output.T, inputs, out_dtype=torch.float32, out=main_grad)
+    else:  # torch has no CPU kernel from 16 bits to float32
+        main_grad += grad_output.T @ inputs
+
+
 def torch_layers(transformer: Any) -> Any:
     """The spec of this pipeline stage's layers, without Transformer Engine."""
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=transformer.qk_layernorm)
+    layer = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=transformer.qk_layernorm)
     layer.submodules.input_layernorm = Norm
     layer.submodules.pre_mlp_layernorm = Norm
     attention = layer.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
+    attention.core_attention = TreeAttention
     if transformer.qk_layernorm:
         attention.q_layernorm = Norm
         attention.k_layernorm = Norm
     layers_per_stage = transformer.num_layers // transformer.pipeline_model_parallel_size
     return TransformerBlockSubmodules([layer] * layers_per_stage, layer_norm=Norm)
+
+
+def transformer_engine_layers(transformer: Any) -> Any:
+    """The spec of a layer with Transformer Engine's norms and linear layers, whose own attention takes no tree."""
+    layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=transformer.qk_layernorm)
+    layer.submodules.self_attention.submodules.core_attention = TreeAttention
+    return layer

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.transformer import TransformerConfig, mlp
 from torch import Tensor
 from torch.nn.functional import silu
@@ -14,19 +14,32 @@ from torch.nn.functional import silu
 from arl_kernels.sizes import round_up
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.learner.critic import value_layer
-from arl_trainer.learner.megatron import transformer_engine
-from arl_trainer.learner.megatron.layers import liger_swiglu, torch_layers
+from arl_trainer.learner.megatron import layers, support, transformer_engine
 from arl_trainer.models.pretrained import Pretrained
 
 VOCAB_MULTIPLE = 128  # of each tensor-parallel shard
-_RECOMPUTE_EACH_LAYER = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 class HeadlessGPT(GPTModel):
-    """The last stage keeps the final norm and the output weight, but computes no logits."""
+    """It rotates each token by its own position. The last stage keeps the output weight, but computes no logits."""
+
+    inv_freq: Tensor  # of RoPE
+
+    def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **options: Any) -> tuple[Any, ...]:
+        embedded, _no_angles, *others = super()._preprocess(input_ids, position_ids, **options)
+        angles = torch.outer(position_ids[0].float(), self.inv_freq).repeat(1, 2)
+        return embedded, angles[:, None, None], *others
 
     def _postprocess(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        if self.post_process:
+            self.output_layer()  # only its hooks run, which wait until its weight is gathered
         return hidden_states
+
+    def recompute(self, count: int) -> None:
+        """In the next pass, keep only the inputs of this stage's first `count` layers."""
+        self.config.recompute_granularity = "full" if count else None
+        self.config.recompute_method = "block"
+        self.config.recompute_num_layers = count
 
     @property
     def output_weight(self) -> Tensor:
@@ -42,39 +55,54 @@ def build_model(
     source = pretrained.config
     transformer = transformer_config(config, pretrained, device)
     if config.learner.liger:
-        mlp.bias_swiglu_impl = liger_swiglu
-    if config.learner.attention == "torch":
-        layers = torch_layers(transformer)
+        mlp.bias_swiglu_impl = layers.liger_swiglu
+    layers.fuse_gradient_accumulation_without_apex()
+    if support.uses_transformer_engine(config):
+        spec = layers.transformer_engine_layers(transformer)
     else:
-        layers = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=transformer.qk_layernorm)
+        spec = layers.torch_layers(transformer)
     # Every TP size divides the key-value heads, so a checkpoint has one shape in all layouts.
     padded_vocab_size = round_up(source.vocab_size, VOCAB_MULTIPLE * source.num_key_value_heads)
     model = HeadlessGPT(
         transformer,
-        layers,
+        spec,
         vocab_size=padded_vocab_size,
         max_sequence_length=config.max_context,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=source.tie_word_embeddings and not critic,
-        position_embedding_type="rope",
-        rotary_base=source.rope_parameters["rope_theta"],
-        rope_scaling=source.rope_parameters["rope_type"] == "llama3",
-        rope_scaling_factor=source.rope_parameters.get("factor", 1.0),
+        position_embedding_type="none",  # Megatron's RoPE would count the tokens, where a tree needs their depths
     )
+    model.inv_freq = _rope_frequencies(pretrained).to(device)
     if transformer.fp8 and transformer.fp16:
         transformer_engine.keep_fp8_out_of_logprobs(model)
     if critic and model.post_process:
         # It is whole on every TP rank, where it sees the same states and gets the same gradient.
         model.output_layer = value_layer(source.hidden_size, transformer.params_dtype)
+    if model.post_process:
+        model.output_layer.forward = lambda: None
     return model.to(device)
+
+
+def _rope_frequencies(pretrained: Pretrained) -> Tensor:
+    rope = pretrained.config.rope_parameters
+    rotary = RotaryEmbedding(
+        kv_channels=pretrained.head_dim,
+        rotary_percent=1.0,
+        rotary_base=rope["rope_theta"],
+        rope_scaling=rope["rope_type"] == "llama3",
+        rope_scaling_factor=rope.get("factor", 1.0),
+        use_cpu_initialization=True,
+    )
+    frequencies: Tensor = rotary.inv_freq
+    return frequencies
 
 
 def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: torch.device) -> Any:
     """Megatron's description of the pretrained architecture, and of how this run computes it."""
     source = pretrained.config
     dtype = getattr(torch, config.model.dtype)
-    recomputation = _RECOMPUTE_EACH_LAYER if config.learner.recompute else {}
+    engine_settings = transformer_engine.settings(config.learner) if support.uses_transformer_engine(config) else {}
     return TransformerConfig(
         num_layers=source.num_hidden_layers,
         hidden_size=source.hidden_size,
@@ -98,6 +126,7 @@ def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: to
         use_cpu_initialization=device.type == "cpu",
         tensor_model_parallel_size=config.learner.tp,
         pipeline_model_parallel_size=config.learner.pp,
+        context_parallel_size=config.learner.cp,
         sequence_parallel=config.learner.tp > 1,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # variable lengths demand it, even of a dense model
@@ -105,8 +134,8 @@ def transformer_config(config: NetworkConfig, pretrained: Pretrained, device: to
         calculate_per_token_loss=True,
         finalize_model_grads_func=_finalize_without_averaging,
         bias_activation_fusion=config.learner.liger,  # the path that Liger's SwiGLU replaces
-        **recomputation,
-        **transformer_engine.settings(config.learner),
+        gradient_accumulation_fusion=True,
+        **engine_settings,
     )
 
 

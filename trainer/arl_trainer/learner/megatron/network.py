@@ -1,24 +1,25 @@
 """Runs packed micro-batches through Megatron's pipeline schedule."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
-from torch.nn.functional import pad
 
-from arl_kernels.sizes import round_up
+from arl_kernels.attention import backend_for
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.learner.head import OutputLayer
-from arl_trainer.learner.megatron import support, transformer_engine
+from arl_trainer.learner.megatron import context_parallel, support, transformer_engine
+from arl_trainer.learner.megatron.attention import model_inputs
 from arl_trainer.learner.megatron.model import build_model
 from arl_trainer.learner.megatron.optimizer import Optimizer
 from arl_trainer.learner.megatron.stored_state import StoredState
@@ -26,6 +27,8 @@ from arl_trainer.learner.megatron.weights import WeightMap
 from arl_trainer.learner.network import HeadFunction, Network
 from arl_trainer.learner.packing import Layout, MicroBatch, Pack
 from arl_trainer.models.pretrained import Pretrained
+
+LAYER_INPUT_SHARE = 0.1  # at most, of all that a layer keeps for its backward pass
 
 
 class MegatronNetwork(Network):
@@ -36,16 +39,20 @@ class MegatronNetwork(Network):
             _initialize_megatron(config, ranks)
         self.device = ranks.device
         self._tp = parallel_state.get_tensor_model_parallel_group()
+        self._cp = parallel_state.get_context_parallel_group()
         self._vocab_size = pretrained.config.vocab_size
-        self._kernels = config.learner.kernels
-        self._uses_transformer_engine = config.learner.attention != "torch"
-        self._pack_multiple = config.learner.tp
+        self._settings = config.learner
+        self._is_critic = critic
+        self._attention = backend_for(self.device, config.learner.attention_backend)
+        self._uses_transformer_engine = support.uses_transformer_engine(config)
+        self.note = support.layers_note(config, self.device)
+        self._pack_multiple = config.learner.tp * config.learner.cp
         if config.learner.fp8 != "none":
             self._pack_multiple *= support.FP8_PACK_MULTIPLE
-        self.reports = self._tp.rank() == 0 and parallel_state.is_pipeline_last_stage()
+        self.reports = self._tp.rank() == 0 and self._cp.rank() == 0 and parallel_state.is_pipeline_last_stage()
         self.layout = Layout(
-            pack_tokens=config.learner.pack_tokens,
-            branches=False,
+            pack_tokens=config.learner.pack_tokens * config.learner.cp,
+            branches=True,
             replica=parallel_state.get_data_parallel_rank(),
             replicas=parallel_state.get_data_parallel_world_size(),
         )
@@ -59,8 +66,7 @@ class MegatronNetwork(Network):
             self._map.load()  # before the optimizer copies its master weights
             if config.needs_reference:
                 self._reference = build_model(config, pretrained, self.device).requires_grad_(False)
-        settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self._wrapped = DistributedDataParallel(self._policy.config, settings, self._policy)
+        self._wrapped = _data_parallel(self._policy)
         self._optimizer = Optimizer(config, self._wrapped)
         self._stored = StoredState(self._policy, self._reference, self._optimizer, ranks)
 
@@ -73,6 +79,15 @@ class MegatronNetwork(Network):
         self._optimizer.megatron.zero_grad()
         self._schedule(self._wrapped, self._policy, packs, head, forward_only=False)
         return self._optimizer.step(lr, loss_scale)
+
+    def finish_updates(self) -> None:
+        self._wrapped.start_param_sync(force_sync=True)
+
+    def joined(self, values: Tensor) -> Tensor:
+        if self._cp.size() > 1:
+            values = values.clone()
+            dist.all_reduce(values, group=self._cp)
+        return values
 
     @torch.no_grad()
     def begin_rl(self) -> None:
@@ -100,9 +115,11 @@ class MegatronNetwork(Network):
         return kept, scratch
 
     def kernels(self) -> dict[str, str]:
-        if self._uses_transformer_engine:
-            return transformer_engine.kernels(self._policy)
-        return {"attention": "torch", "fp8": "off"}
+        return {
+            "attention": self._attention,
+            "layers": "Transformer Engine" if self._uses_transformer_engine else "torch",
+            "fp8": transformer_engine.fp8_in_use(self._policy),
+        }
 
     def save(self, folder: Path, snapshot: Snapshot) -> None:
         self._stored.save(folder, snapshot)
@@ -116,9 +133,10 @@ class MegatronNetwork(Network):
         """Run the micro-batches through the pipeline. `module` is `model` itself, or its wrapper for training."""
 
         def forward_step(remaining: Iterator[Pack], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            batch = next(remaining).build(self.device)
-            tokens, packing = _as_sequences(batch, self._pack_multiple)
-            hidden = module(tokens, None, None, packed_seq_params=packing)
+            batch = next(remaining).build()
+            tokens, positions, tree = model_inputs(batch, self._pack_multiple, self._attention, self.device)
+            model.recompute(0 if forward_only else self._layers_to_recompute(len(batch.tokens)))
+            hidden = module(tokens, positions, None, packed_seq_params=tree)
             return hidden, partial(self._loss, model, batch, head)
 
         forward_backward = get_forward_backward_func()
@@ -132,35 +150,61 @@ class MegatronNetwork(Network):
             forward_only=forward_only,
         )
 
+    def _layers_to_recompute(self, tokens: int) -> int:
+        """The fewest of this stage's layers with which a pass keeps no more than one of `pack_tokens` does."""
+        layers = len(self._policy.decoder.layers)
+        if self._settings.recompute:
+            return layers
+        excess = max(0.0, 1 - self.layout.pack_tokens / tokens)
+        return min(layers, math.ceil(layers * excess / (1 - LAYER_INPUT_SHARE)))
+
     def _loss(
         self, model: Any, batch: MicroBatch, head: HeadFunction, hidden: Tensor
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """Megatron calls this on the last stage's output. It wants the loss, a token count and metrics."""
         if self._tp.size() > 1:  # the kernel sums the hidden gradient over the group, so the gather must not
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        hidden = hidden.squeeze(1)
+        if self._cp.size() > 1:
+            batch, hidden = context_parallel.to_turns(batch, hidden, self._cp)
         layer = OutputLayer(
-            weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp, backend=self._kernels
+            weight=model.output_weight, vocab_size=self._vocab_size, group=self._tp, backend=self._settings.kernels
         )
-        loss = head(batch, hidden[:, 0], layer)
+        is_tied_here = model.share_embeddings_and_output_weights and model.pre_process
+        if hidden.requires_grad and not self._is_critic and not is_tied_here:
+            _mark_as_accumulated(layer.weight)
+        loss = head(batch, hidden, layer)
         num_tokens = hidden.new_ones((), dtype=torch.int32)  # the loss already carries its denominator
         return loss, num_tokens, {}
 
 
 def _initialize_megatron(config: NetworkConfig, ranks: Ranks) -> None:
     parallel_state.destroy_model_parallel()  # left by an earlier run in this process
-    transformer_engine.claim_variables()
+    transformer_engine.clear_attention_variables()
     minutes = int(ranks.timeout.total_seconds() // 60)
-    parallel_state.initialize_model_parallel(config.learner.tp, config.learner.pp, distributed_timeout_minutes=minutes)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=config.learner.tp,
+        pipeline_model_parallel_size=config.learner.pp,
+        context_parallel_size=config.learner.cp,
+        distributed_timeout_minutes=minutes,
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
-def _as_sequences(batch: MicroBatch, multiple: int) -> tuple[Tensor, Any]:
-    """Return one row [1, T] and its sequences' bounds, padded for sequence parallelism and FP8."""
-    padded_length = round_up(len(batch.tokens), multiple)
-    tokens = pad(batch.tokens, (0, padded_length - len(batch.tokens)))
-    bounds = batch.sequence_bounds(padded_length)
-    longest = int(bounds.diff().max())
-    packing = PackedSeqParams(
-        "thd", cu_seqlens_q=bounds, cu_seqlens_kv=bounds, max_seqlen_q=longest, max_seqlen_kv=longest
+def _data_parallel(model: Any) -> Any:
+    """Gradients are reduced during the last backward pass, and new weights gathered during the next forward pass."""
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=True,
+        overlap_param_gather=True,
     )
-    return tokens[None], packing
+    wrapped = DistributedDataParallel(model.config, settings, model)
+    model.config.no_sync_func = wrapped.no_sync
+    return wrapped
+
+
+def _mark_as_accumulated(weight: Any) -> None:
+    """The loss adds this weight's whole gradient to `main_grad`. Megatron's hook still demands a `grad`."""
+    weight.grad = weight.new_zeros(()).expand_as(weight)
+    weight.grad_added_to_main_grad = True

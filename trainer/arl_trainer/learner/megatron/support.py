@@ -1,5 +1,6 @@
 """Which models and layouts the Megatron learner takes. Imports no Megatron, so that a refusal is quick."""
 
+import importlib.util
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
     _check_divides("pp", learner.pp, model.num_hidden_layers, "layers")
     _check_divides("tp", learner.tp, model.num_key_value_heads, "key-value heads")
     _check_divides("tp", learner.tp, model.intermediate_size, "feed-forward units")
+    heads_on_a_rank = model.num_attention_heads // learner.tp
+    _check_divides("cp", learner.cp, heads_on_a_rank, "attention heads on each tensor-parallel rank")
     if learner.fp8 != "none":
         _check_fp8_shapes(config, pretrained)
     try:
@@ -36,10 +39,30 @@ def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
         raise UsageError(
             "Megatron needs a CUDA GPU, and none was found. Pass --learner.backend transformers."
         ) from None
-    if learner.attention != "torch":
+    if uses_transformer_engine(config):
         from arl_trainer.learner.megatron import transformer_engine
 
         transformer_engine.check_usable(learner)
+
+
+def uses_transformer_engine(config: NetworkConfig) -> bool:
+    """Its layers are the faster ones. In float32 they would multiply in TF32, which rounds as float16 does."""
+    if config.learner.fp8 != "none":
+        return True
+    is_wanted = config.model.dtype != "float32" and config.learner.kernels != "torch"
+    return is_wanted and torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
+
+
+def layers_note(config: NetworkConfig, device: torch.device) -> str | None:
+    """For the log."""
+    if device.type != "cuda":
+        return None
+    if uses_transformer_engine(config):
+        return "Megatron's layers are Transformer Engine's."
+    return (
+        "Megatron's layers are plain torch. Transformer Engine's have fused norms and RoPE, and are taken in 16 bits "
+        "if it is installed, unless learner.kernels is torch."
+    )
 
 
 def _check_divides(key: str, size: int, count: int, what: str) -> None:

@@ -1,4 +1,4 @@
-"""Megatron's settings for Transformer Engine, which brings FP8 and the flash and cuDNN attention kernels."""
+"""Megatron's settings for Transformer Engine, which brings FP8, and fused norms and RoPE."""
 
 import os
 from collections.abc import Callable
@@ -6,23 +6,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.transformer.enums import AttnBackend
 
 from arl_trainer.config.sections import LearnerConfig
 from arl_trainer.core.errors import UsageError
 
-# Left to itself, Transformer Engine takes cuDNN on Hopper and Blackwell even where flash-attn is installed.
-ATTENTION = {"flash": AttnBackend.flash, "cudnn": AttnBackend.fused}
 FP8_PROBES = {"mxfp8": "is_mxfp8_available", "blockwise": "is_fp8_block_scaling_available"}
-RESERVED_VARIABLES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
-_claimed: set[str] = set()
+ATTENTION_VARIABLES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
 
 
 def settings(learner: LearnerConfig) -> dict[str, Any]:
     """Keywords for TransformerConfig. Weights, embeddings, attention and the head stay in 16 bits."""
-    if learner.attention == "torch":
-        return {}
-    chosen = {"attention_backend": ATTENTION[learner.attention], "apply_rope_fusion": True}
+    chosen: dict[str, Any] = {"apply_rope_fusion": True}
     if learner.fp8 != "none":
         chosen |= {"fp8": "e4m3", "fp8_recipe": learner.fp8, "fp8_param": False}
         # The cache would double the weights of the policy and the reference, and stay on the card beside the engine.
@@ -48,14 +42,13 @@ def keep_fp8_out_of_logprobs(model: Any) -> None:
 
 
 def check_usable(learner: LearnerConfig) -> None:
-    """Raise a UsageError unless Transformer Engine loads, and would run the kernels that the config names."""
+    """Raise a UsageError unless Transformer Engine loads, and has the config's FP8 recipe for this GPU."""
     try:
         from transformer_engine import pytorch
     except (ImportError, OSError, RuntimeError) as error:  # Megatron would then ignore fp8 without a word
-        raise UsageError(f"Transformer Engine is installed, but does not load: {error}") from None
-    for name in RESERVED_VARIABLES:
-        if name in os.environ and name not in _claimed:
-            raise UsageError(f"{name} is set, but learner.attention chooses the kernel. Unset it.")
+        raise UsageError(
+            f"Transformer Engine is installed, but does not load: {error}. Build it again for this torch, or remove it."
+        ) from None
     if learner.fp8 != "none":
         probe = getattr(pytorch, FP8_PROBES[learner.fp8])
         available, reason = probe(return_reason=True)
@@ -66,32 +59,14 @@ def check_usable(learner: LearnerConfig) -> None:
             )
 
 
-def claim_variables() -> None:
-    """Clear the variables that choose the attention kernel, and note that any later values are Megatron's.
-
-    Each model that Megatron builds sets them, and it refuses the values that an earlier run in this process left.
-    """
-    for name in RESERVED_VARIABLES:
+def clear_attention_variables() -> None:
+    """Transformer Engine's attention never runs here, but Megatron still refuses some values of these."""
+    for name in ATTENTION_VARIABLES:
         os.environ.pop(name, None)
-        _claimed.add(name)
 
 
-def kernels(model: torch.nn.Module) -> dict[str, str]:
-    """What the last pass ran on. It is read from Transformer Engine's own state, and not from the config."""
-    return {"attention": _attention_in_use(), "fp8": _fp8_in_use(model)}
-
-
-def _attention_in_use() -> str:
-    from transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention import _attention_backends
-
-    if _attention_backends["use_flash_attention"]:
-        return f"flash-attn {_attention_backends['flash_attention_backend']}"
-    if _attention_backends["use_fused_attention"]:
-        return "cuDNN"
-    return "unfused"
-
-
-def _fp8_in_use(model: Any) -> str:
+def fp8_in_use(model: Any) -> str:
+    """What the last pass ran in. It is read from Transformer Engine's own state, and not from the config."""
     recipes = []
     for name, module in model.decoder.named_modules():
         if ".linear_" in name and getattr(module, "fp8", False):

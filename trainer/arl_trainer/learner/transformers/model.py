@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from arl_kernels import plan_tree
 from arl_kernels.adapters._transformers import head_options
+from arl_kernels.attention import backend_for
 from arl_kernels.backends.cpu_layers import kernels_for
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
@@ -18,7 +20,7 @@ from arl_trainer.learner.head import OutputLayer
 from arl_trainer.learner.network import HeadFunction
 from arl_trainer.learner.packing import MicroBatch
 from arl_trainer.learner.transformers import lora
-from arl_trainer.learner.transformers.attention import TREE, as_sequences, as_tree, flash_attention
+from arl_trainer.learner.transformers.attention import TREE
 from arl_trainer.models.architecture import own_attention, tree_obstacle
 from arl_trainer.models.lean import make_lean
 
@@ -29,10 +31,11 @@ class PackedModel(torch.nn.Module):
     The head runs inside `forward`, since FSDP2 keeps the output weight whole only there.
     """
 
-    def __init__(self, config: NetworkConfig) -> None:
+    def __init__(self, config: NetworkConfig, device: torch.device) -> None:
         super().__init__()
         settings = config.learner
         self._settings = settings
+        self._device = device
         self._recomputes = False  # decided for each pass
         self.dtype = getattr(torch, config.model.dtype)
         self.pack_tokens = settings.pack_tokens
@@ -40,8 +43,7 @@ class PackedModel(torch.nn.Module):
 
         architecture = AutoConfig.from_pretrained(config.model.name)
         obstacle = tree_obstacle(architecture, config.max_context)
-        self._one_sequence_at_a_time = obstacle is not None
-        self.takes_trees = settings.attention == "torch" and obstacle is None
+        self.takes_trees = obstacle is None
         if obstacle is not None:
             self.note = (
                 f"{config.model.name} {obstacle}, so it runs one sequence at a time, and a group shares no prefix."
@@ -49,11 +51,11 @@ class PackedModel(torch.nn.Module):
             if settings.fsdp:  # each run of the layers is a collective, so a micro-batch must be one sequence
                 self.pack_tokens = 1
 
-        self.attention: str = TREE if self.takes_trees else own_attention(architecture)
-        self.lm = _load(config.model.name, self.dtype, self.attention)
-        if settings.attention != "torch":
-            self.attention = flash_attention()
-            self.lm.set_attn_implementation(self.attention)
+        if self.takes_trees:
+            self.attention = backend_for(device, settings.attention_backend)
+        else:
+            self.attention = own_attention(architecture)
+        self.lm = _load(config.model.name, self.dtype, TREE if self.takes_trees else self.attention)
         if settings.liger:
             from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -73,12 +75,13 @@ class PackedModel(torch.nn.Module):
     def forward(self, batch: MicroBatch, head: HeadFunction) -> Tensor:
         # One chat cannot be split, so beyond the budget it keeps only each layer's input.
         self._recomputes = self._settings.recompute or len(batch.tokens) > self._settings.pack_tokens
-        if self._one_sequence_at_a_time:
-            lengths = batch.sequence_bounds(len(batch.tokens)).diff().tolist()
-            hidden = torch.cat([self._hidden(tokens) for tokens in batch.tokens.split(lengths)])
+        tokens = batch.tokens.to(self._device, non_blocking=True)
+        if self.takes_trees:
+            positions = batch.positions.to(self._device, non_blocking=True)
+            tree = plan_tree(batch.ends, device=self._device)
+            hidden = self._hidden(tokens, position_ids=positions[None], tree=tree, tree_backend=self.attention)
         else:
-            visibility = as_tree(batch) if self.takes_trees else as_sequences(batch)
-            hidden = self._hidden(batch.tokens, position_ids=batch.positions[None], **visibility)
+            hidden = torch.cat([self._hidden(sequence) for sequence in tokens.split(batch.sequence_lengths())])
         layer = self.lm.get_output_embeddings()
         options = head_options(self.lm.config)
         output = OutputLayer(weight=layer.weight, bias=layer.bias, backend=self._settings.kernels, **options)

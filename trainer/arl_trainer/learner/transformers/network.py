@@ -30,7 +30,7 @@ class TransformersNetwork(Network):
     def __init__(self, config: NetworkConfig, ranks: Ranks, *, critic: bool = False) -> None:
         self.device = ranks.device
         self._settings = config.learner
-        self._model = PackedModel(config)
+        self._model = PackedModel(config, self.device)
         self.note = self._model.note
         self.dtype = self._model.dtype
         self.embedding = self._model.lm.get_input_embeddings()
@@ -60,14 +60,14 @@ class TransformersNetwork(Network):
         if reference:
             self._parameters.exchange(self._reference)
         for pack in self._parameters.passes(packs):
-            self._model(pack.build(self.device), head)
+            self._model(pack.build(), head)
         if reference:
             self._parameters.exchange(self._reference)
 
     def train(self, packs: Sequence[Pack], head: HeadFunction, lr: float, loss_scale: float) -> float:
         self._parameters.zero_gradient()
         for pack in self._parameters.passes(packs):
-            self._model(pack.build(self.device), head).backward()
+            self._model(pack.build(), head).backward()
         norm = self._parameters.reduce_gradient() / loss_scale
         if not math.isfinite(norm):
             return norm
@@ -110,7 +110,8 @@ class TransformersNetwork(Network):
         return [*kept, *moments, *self._reference.values()], scratch
 
     def kernels(self) -> dict[str, str]:
-        return {"attention": self._model.attention, "fp8": "off"}
+        layers = "Liger" if self._settings.liger else "torch"
+        return {"attention": self._model.attention, "layers": layers, "fp8": "off"}
 
     def save(self, folder: Path, snapshot: Snapshot) -> None:
         stored_state.save(self._masters, self._optimizer, self._reference, folder, snapshot)

@@ -69,8 +69,7 @@ class Replicated(Parameters):
         self._gradient = torch.zeros(sum(sizes), device=device)
         for (name, master), grad in zip(self.masters.items(), self._gradient.split(sizes), strict=True):
             master.grad = grad.view_as(master)
-            if device.type == "cpu":  # where the lean layers add straight to it
-                self.trainable[name].main_grad = master.grad
+            self.trainable[name].main_grad = master.grad  # the loss and the lean layers add straight to it
             self.trainable[name].register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
         # In float32 a parameter shares its master's memory. In any other dtype it is a rounded copy.
         self._cast = [] if model.dtype == torch.float32 else list(self.masters)

@@ -10,6 +10,7 @@ from torch import Tensor
 from arl_kernels.attention.choice import backend_for
 from arl_kernels.attention.layout import with_dense_heads
 from arl_kernels.attention.plan import TreePlan, plan_tree
+from arl_kernels.ops import without_autocast
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Imported on first use, so that a backend works without what the others need.
@@ -50,7 +51,7 @@ def tree_attention(
     _check_dtypes(query, key, value, name)
     plan = _plan_for(query, ends, positions, window)
     scale = query.shape[2] ** -0.5 if scale is None else _checked_scale(scale)
-    with torch.autocast(query.device.type, enabled=False):
+    with without_autocast(query.device):
         if len(plan) == 0:
             return _empty_result(query, key, value)
         module = importlib.import_module(f"arl_kernels.attention.{MODULES[name]}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arl_kernels.attention.cpu_tiles import Tile, strips_of
+from arl_kernels.attention.cpu_tiles import Strip, Tile, strips_of
 from arl_kernels.attention.layout import batched, unbatched, with_dense_heads
 from arl_kernels.attention.plan import TreePlan
 from arl_kernels.ops import refuse_second_derivative
@@ -27,8 +27,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, scale: flo
     def widened(states: Tensor) -> Tensor:
         return states if states.shape[2] == size else pad(states, (0, size - states.shape[2]))
 
-    out: Tensor = _Tiled.apply(widened(query), widened(key), widened(value), plan, scale)
-    return out if value_size == size else out[..., :value_size].contiguous()
+    states = widened(query), widened(key), widened(value)
+    everything = slice(0, len(plan))
+    if plan.table(strips_of) == [Strip(everything, [Tile(everything, masked=False)])]:  # so nothing is to be merged
+        out = unbatched(_forward(*map(batched, states), is_causal=True, scale=scale)[0])
+    else:
+        out = _Tiled.apply(*states, plan, scale)
+    return (out if value_size == size else out[..., :value_size]).contiguous()
 
 
 class _Tiled(torch.autograd.Function):
@@ -65,8 +70,8 @@ class _Tiled(torch.autograd.Function):
         grad_key = key.new_empty(key.shape)
         grad_value = value.new_empty(value.shape)
         for keys, tiles in ctx.plan.table(strips_of):
-            key_parts = []
-            value_parts = []
+            key_total = None
+            value_total = None
             for tile in tiles:
                 rows = tile.queries
                 states = map(batched, (grad[rows], query[rows], key[keys], value[keys], out[rows], lse[rows]))
@@ -76,10 +81,10 @@ class _Tiled(torch.autograd.Function):
                 grad_query[rows][:own] = query_part[:own]
                 if own < len(query_part):
                     grad_query[rows][own:].add_(query_part[own:])
-                key_parts.append(key_part)
-                value_parts.append(value_part)
-            grad_key[keys] = _total(key_parts)
-            grad_value[keys] = _total(value_parts)
+                key_total = _added(key_total, key_part, lse.dtype)
+                value_total = _added(value_total, value_part, lse.dtype)
+            grad_key[keys] = key_total
+            grad_value[keys] = value_total
         return grad_query.to(query.dtype), grad_key, grad_value, None, None
 
 
@@ -108,6 +113,6 @@ def _merge_into(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) 
     lse.copy_(torch.logaddexp(lse, other_lse))
 
 
-def _total(parts: list[Tensor]) -> Tensor:
-    """Unlike a chain of additions, `sum` rounds a 16-bit total only once."""
-    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+def _added(total: Tensor | None, part: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum in `dtype`. A lone part is left as it is."""
+    return part if total is None else total.to(dtype).add_(part)

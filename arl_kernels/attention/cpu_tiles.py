@@ -6,6 +6,7 @@ subtree. So a tile is two slices, and nothing is gathered.
 
 from collections.abc import Iterator
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from arl_kernels.attention.plan import TreePlan
 CALL_PAIRS = 2048  # for the call
 ROW_PAIRS = 16  # for each query
 
-MASKED_KEYS = 256  # the most keys under one mask, so that its memory is linear in the tokens
+MASKED_KEYS = 256  # the most keys under one mask
+LONGEST_TILE = 2048  # in queries. Within a call, torch sums the keys' gradients in their own dtype, and bf16 drifts
 WINDOW_QUERIES = 64  # a window's edge is followed in steps of this many
 
 
@@ -64,7 +66,15 @@ class _Span(NamedTuple):
 def strips_of(plan: TreePlan) -> list[Strip]:
     """The last strip comes first, so that each query meets the tile that holds its own token before any other."""
     strips = [strip for span in _merge_small(_nodes(plan)) for strip in _strips(plan, span)]
-    return strips[::-1]
+    return [Strip(keys, list(_shortened(keys, tiles))) for keys, tiles in reversed(strips)]
+
+
+def _shortened(keys: slice, tiles: list[Tile]) -> Iterator[Tile]:
+    """Cut the long tiles, but never among the keys' own tokens."""
+    for queries, masked in tiles:
+        first_cut = max(queries.start + LONGEST_TILE, keys.stop)
+        bounds = [queries.start, *range(first_cut, queries.stop, LONGEST_TILE), queries.stop]
+        yield from (Tile(slice(start, stop), masked) for start, stop in pairwise(bounds))
 
 
 def _nodes(plan: TreePlan) -> list[_Span]:

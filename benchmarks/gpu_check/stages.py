@@ -32,10 +32,14 @@ def stages(folder):
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode=1"]
     return [
         Stage("build", 300, [sys.executable, "-m", "benchmarks.gpu_check.build"]),
-        Stage("kernels", 300, [*pytest, "tests/kernels", *marked, "-k", kernel_tests]),
+        Stage(
+            "kernels", 300, [*pytest, "tests/kernels", "--ignore=tests/kernels/attention", *marked, "-k", kernel_tests]
+        ),
+        Stage("attention", 480, [*pytest, "tests/kernels/attention", *marked]),
         Stage("transformers", 480, [*main_job, "transformers"]),
         Stage("megatron", 480, [*main_job, "megatron"]),
         Stage("throughput", 480, [*benchmark, "-k", "8192" if ON_GPU else "1024"]),
+        Stage("attention_speed", 300, [*benchmark, "benchmarks/test_attention.py", "-k", "test_attention"]),
         Stage("memory", 120, [*benchmark, "-k", "memory"]),
         Stage("tiles", 180, [*benchmark, "-k", "tile_sweep"]),
         Stage("profile", 120, [*benchmark, "-k", "test_profile"]),

@@ -118,7 +118,8 @@ def launches(backend):
         yield f"segments {objective}"
 
 
-def main(capability):
+def main(capability, launching, describe=describe):
+    """`launching()` yields a name after each launch."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -134,11 +135,11 @@ def main(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    for name in launches(gpu.TritonBackend(torch.device("cpu"))):
+    for name in launching():
         new = [describe(compiled[key]) for key in compiled.keys() - reported]
         print(json.dumps({"name": name, "new": new}))
         reported |= compiled.keys()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), lambda: launches(gpu.TritonBackend(torch.device("cpu"))))

@@ -4,6 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 TOLERANCES = {torch.float32: 3e-6, torch.bfloat16: 1e-2, torch.float16: 1.5e-3}  # relative, in the L2 norm
+TENSOR_CORE_TOLERANCE = 2e-5
 
 
 def forest(*trees):
@@ -73,6 +74,7 @@ def check_attention(got, states, seen, scale=None):
         grads = torch.autograd.grad(got, states, upstream)
         exact_grads = torch.autograd.grad(want, exact_states, upstream.double())
         pairs |= dict(zip(("query", "key", "value"), zip(grads, exact_grads, strict=True), strict=True))
+    tolerance = max(TOLERANCES[got.dtype], TENSOR_CORE_TOLERANCE if got.is_cuda else 0)
     for name, (ours, exact) in pairs.items():
         floor = 0.2 * exact.numel() ** 0.5  # where a token sees only itself, two gradients are exactly 0
-        assert (ours - exact).norm() < TOLERANCES[got.dtype] * (exact.norm() + floor), name
+        assert (ours - exact).norm() < tolerance * (exact.norm() + floor), name

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from arl_kernels import plan_tree, tree_attention
 from arl_kernels.attention.cpu_tiles import strips_of
 from tests.kernels.attention.forests import binary_tree, check_attention, forest, forests, group, states_for, visible
+from tests.support.reference import relative_error
 
 
 @given(
@@ -35,7 +36,7 @@ def tiles_and_pairs(ends, window=None):
 
 def test_tiles_cover_little_but_the_pairs_that_attend():
     tiles, _ = tiles_and_pairs(forest(*[group(300, 8, 500)] * 10))
-    assert [tile.masked for tile in tiles] == [False] * 90
+    assert [tile.masked for tile in tiles] == [False] * 110  # three for each prompt
 
     ends = forest((30, binary_tree(12)))
     tiles, pairs = tiles_and_pairs(ends)
@@ -47,8 +48,23 @@ def test_tiles_cover_little_but_the_pairs_that_attend():
     assert sum(pairs) < 1.2 * len(ends) * 2000
 
 
-def test_no_mask_is_quadratic():
-    trunk_with_leaves = torch.arange(1, 20_001)
-    trunk_with_leaves[::2] = 20_000
+def test_a_mask_stays_small():
+    trunk_with_leaves = torch.arange(1, 5001)
+    trunk_with_leaves[::2] = 5000
     _, pairs = tiles_and_pairs(trunk_with_leaves)
-    assert max(pairs) <= 256 * 20_000
+    assert max(pairs) <= 256 * 2048
+
+
+def test_a_prompts_gradient_does_not_drift_in_bf16_however_many_tokens_see_it():
+    ends = forest(group(64, 320, 64))
+    states = states_for(len(ends), torch.bfloat16, heads=(1, 1))
+    widened = [part.detach().float().requires_grad_() for part in states]
+    got, want = (torch.autograd.grad(tree_attention(*one, ends).sum(), one[2])[0] for one in (states, widened))
+    assert relative_error(got[:64], want[:64]) < 4e-3
+
+
+def test_a_lone_sequence_has_no_second_derivative_either():
+    states = states_for(9)
+    (grad,) = torch.autograd.grad(tree_attention(*states, forest((9,))).sum(), states[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="derivative"):
+        grad.sum().backward()

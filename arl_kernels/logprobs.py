@@ -101,10 +101,10 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     rows = to_device(host_rows, schedule.device)
     stats = call.new_floats(NUM_STATS, len(rows))
     if needs_gradients and 0 < len(rows) <= schedule.kept_rows:
-        storage = schedule.new_storage(len(rows), kept=True)
+        storage = schedule.kept_storage(len(rows))
         schedule.score_chunk(schedule.gather(rows), stats, storage)
     else:
-        storage = schedule.new_storage(0)
+        storage = stats.new_empty(0, dtype=schedule.head.workspace_dtype)
         schedule.score(rows, stats)
     row_stats = RowStats(*stats)
     logprobs = schedule.scatter(row_stats.logprob, rows)
@@ -139,7 +139,9 @@ def _gradients(*args: Any, weight_grad: Tensor | None = None) -> tuple[Tensor, .
     if len(storage) > 0:
         schedule.backpropagate_chunk(schedule.gather(rows), stats, storage, upstream, grads, kept=True)
     else:
-        schedule.recompute(rows, stats, schedule.new_storage(len(rows)), upstream, grads)
+        with schedule.lent_storage(len(rows)) as storage:
+            schedule.recompute(rows, stats, storage, upstream, grads)
+        del storage  # the rounding below takes its room
     grad_hidden, grad_weight, _, grad_bias = grads.finish()
     return grad_hidden, grad_weight, grad_bias
 

@@ -1,6 +1,7 @@
 """Walks a call's scored rows in chunks that fit the workspace."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -82,14 +83,16 @@ class Schedule:
             return rows - rows % tile_rows
         return max(1, rows)
 
-    def new_storage(self, rows: int, *, kept: bool = False) -> Tensor:
-        """Allocate a workspace for chunks of this many rows, up to the budget."""
-        if rows == 0:
-            return self.backend.empty((0,), self.head.workspace_dtype, self.device)
-        lines, used, pitch = self.backend.workspace_shape(self.head, min(rows, self.chunk_rows))
-        storage = self.backend.empty((lines * pitch,), self.head.workspace_dtype, self.device)
-        if kept:  # an op returns it, and the same inputs must give the same bits
-            storage.view(lines, pitch)[:, used:] = 0
+    def lent_storage(self, rows: int) -> AbstractContextManager[Tensor]:
+        """A workspace for chunks of this many rows, up to the budget."""
+        lines, _, pitch = self.backend.workspace_shape(self.head, min(rows, self.chunk_rows))
+        return self.backend.lend(lines * pitch, self.head.workspace_dtype, self.device)
+
+    def kept_storage(self, rows: int) -> Tensor:
+        """A workspace for one chunk, which an op returns."""
+        lines, used, pitch = self.backend.workspace_shape(self.head, rows)
+        storage = self.backend.keep(lines * pitch, self.head.workspace_dtype, self.device)
+        storage.view(lines, pitch)[:, used:] = 0  # the same inputs must give the same bits
         return storage
 
     def gather(self, rows: Tensor) -> Chunk:

@@ -2,6 +2,10 @@
 
 import ctypes
 import os
+import platform
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -11,7 +15,8 @@ from torch.nn.functional import pad
 
 from arl_kernels.backends.plain import Backend
 from arl_kernels.backends.structs import address, int64_fields, pointer_fields
-from arl_kernels.records import Chunk, Head
+from arl_kernels.gradients import Gradients
+from arl_kernels.records import Chunk, Head, RowGradients, RowPass
 from arl_kernels.sizes import round_up
 
 LIBRARY = Path(__file__).parents[1] / "libarl_cpu.so"
@@ -19,8 +24,12 @@ NOT_BUILT = "Its C++ library was not built. Install a C++17 compiler, then insta
 BUILDS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # the library knows each by its index
+_OUT_OF_MEMORY = "arl_kernels ran out of memory. Pass a smaller workspace_bytes."
 _ROW_ALIGN = 64
 _PITCH_SKEW = 32  # keeps the workspace's pitch off a power of two, where every column would fall in one cache set
+
+# The last call's workspace. torch has no caching allocator on a CPU, and fresh pages can cost as much as a GEMM.
+_spare: deque[Tensor] = deque(maxlen=1)
 
 
 class _Problem(ctypes.Structure):
@@ -35,6 +44,20 @@ class _Problem(ctypes.Structure):
     )
 
 
+class _Backward(ctypes.Structure):
+    """Mirrors Backward in csrc/head.h."""
+
+    _fields_ = (
+        *pointer_fields("scaled_hidden", "weight", "workspace", "labels", "scale", *RowPass._fields),
+        *pointer_fields("grad_hidden", "grad_weight", "grad_weight_rest", "grad_bias"),
+        *int64_fields("rows", "width", "vocab", "pitch", "workspace_pitch", "split"),
+        ("dtype", ctypes.c_int32),
+        ("hidden_dtype", ctypes.c_int32),
+        ("grad_weight_dtype", ctypes.c_int32),
+        ("adds", ctypes.c_bool),
+    )
+
+
 @cache
 def _library() -> ctypes.CDLL:
     if not LIBRARY.exists():
@@ -44,8 +67,11 @@ def _library() -> ctypes.CDLL:
     library.arl_build.restype = ctypes.c_void_p
     library.arl_head_forward.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Problem), ctypes.c_int]
     library.arl_head_forward.restype = ctypes.c_bool
-    library.arl_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    library.arl_prefer_huge_pages.restype = None
+    library.arl_head_backward.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Backward), ctypes.c_int]
+    library.arl_head_backward.restype = ctypes.c_bool
+    for advise in (library.arl_prefer_huge_pages, library.arl_offer_pages):
+        advise.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+        advise.restype = None
     return library
 
 
@@ -68,8 +94,28 @@ def _workspace_pitch(rows: int) -> int:
     return round_up(rows, _ROW_ALIGN) + _PITCH_SKEW
 
 
+def release_workspace() -> None:
+    """Free the workspace that is held for the next call."""
+    _spare.clear()
+
+
+def _take_spare(size: int, dtype: torch.dtype) -> Tensor | None:
+    try:
+        spare = _spare.pop()  # atomic, so no two threads get it
+    except IndexError:
+        return None
+    return spare if spare.dtype == dtype and len(spare) >= size else None
+
+
+def library_gemms_win(dtype: torch.dtype) -> bool:
+    """Whether torch's GEMMs have instructions that the C++ ones lack: AMX, or those of another architecture."""
+    if platform.machine() != "x86_64":
+        return True
+    return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+
+
 class CpuBackend(Backend):
-    """Runs the forward GEMM in C++. Its workspace is transposed, with one line for each column of the logits."""
+    """Runs the three GEMMs in C++. Its workspace is transposed, with one line for each column of the logits."""
 
     def __init__(self, build: int) -> None:
         self._build = build
@@ -82,6 +128,20 @@ class CpuBackend(Backend):
         buffer = super().empty(shape, dtype, device)
         _library().arl_prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
         return buffer
+
+    @contextmanager
+    def lend(self, size: int, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+        storage = _take_spare(size, dtype)
+        if storage is None:
+            with torch.inference_mode(False):  # a later call may be outside it
+                storage = self.empty((size,), dtype, device)
+        yield storage
+        _library().arl_offer_pages(storage.data_ptr(), storage.nbytes)
+        _spare.append(storage)
+
+    def keep(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        release_workspace()  # so that the two do not add up
+        return super().keep(size, dtype, device)
 
     def workspace_shape(self, head: Head, rows: int) -> tuple[int, int, int]:
         return len(head.weight), rows, _workspace_pitch(rows)
@@ -116,5 +176,42 @@ class CpuBackend(Backend):
             dtype=_DTYPES.index(head.weight.dtype),
         )
         if not _library().arl_head_forward(self._build, problem, torch.get_num_threads()):
-            raise MemoryError("arl_kernels ran out of memory. Pass a smaller workspace_bytes.")
+            raise MemoryError(_OUT_OF_MEMORY)
         return sums[None, :, :rows]
+
+    def backward_gemms(
+        self, head: Head, chunk: Chunk, workspace: Tensor, plan: RowGradients, into: Gradients, *, kept: bool
+    ) -> Tensor | None:
+        if len(head.weight) == 0 or library_gemms_win(head.weight.dtype):
+            return super().backward_gemms(head, chunk, workspace, plan, into, kept=kept)
+        rows, width = chunk.hidden.shape
+        padded_rows = round_up(rows, _ROW_ALIGN)
+        per_row: dict[str, Tensor | None] = {"labels": chunk.labels, "scale": plan.scale}
+        if plan.row_pass is not None:
+            per_row |= plan.row_pass._asdict()
+        padded = {name: pad(values, (0, padded_rows - rows)) for name, values in per_row.items() if values is not None}
+        grad_hidden = None if into.hidden is None else plan.scale.new_empty(rows, width)
+        first_part = into.weight[0] if into.weight else None
+        problem = _Backward(
+            scaled_hidden=address(plan.scaled_hidden),
+            weight=address(head.weight),
+            workspace=address(workspace),
+            **{name: address(values) for name, values in padded.items()},
+            grad_hidden=address(grad_hidden),
+            grad_weight=address(first_part),
+            grad_weight_rest=address(into.weight[-1] if into.weight else None),
+            grad_bias=address(into.bias),
+            rows=rows,
+            width=width,
+            vocab=len(head.weight),
+            pitch=padded_rows,
+            workspace_pitch=_workspace_pitch(rows),
+            split=0 if first_part is None else len(first_part),
+            dtype=_DTYPES.index(head.weight.dtype),
+            hidden_dtype=_DTYPES.index(plan.scaled_hidden.dtype),
+            grad_weight_dtype=0 if first_part is None else _DTYPES.index(first_part.dtype),
+            adds=into.started,
+        )
+        if not _library().arl_head_backward(self._build, problem, torch.get_num_threads()):
+            raise MemoryError(_OUT_OF_MEMORY)
+        return grad_hidden

@@ -105,6 +105,7 @@ def test_with_a_buffer_a_second_pass_is_refused():
         checkpoint(case.loss, weight_grad=case.buffer, use_reentrant=False).backward()
 
 
+@pytest.mark.heavy
 def test_a_compiled_caller_may_pass_a_buffer():
     case = Case()
     torch.compile(lambda: 3 * case.loss(loss_scale=3, weight_grad=case.buffer), backend="aot_eager")().backward()

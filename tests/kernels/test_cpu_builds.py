@@ -1,13 +1,14 @@
 import ctypes
 import platform
 import subprocess
+from itertools import accumulate
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from arl_kernels import backends, linear_logprobs
-from arl_kernels.backends import cpu
+from arl_kernels import LossConfig, backends, fused_policy_loss, linear_logprobs
+from arl_kernels.backends import cpu, plain
 from tests.support.cases import ROOT
 from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
 
@@ -29,6 +30,8 @@ def build(request, monkeypatch):
         emulated = request.getfixturevalue("emulated_avx512")
         monkeypatch.setattr(cpu, "selected_build", lambda: emulated)
     monkeypatch.setenv("ARL_CPU_BUILD", request.param)
+    monkeypatch.setattr(cpu, "library_gemms_win", lambda _: False)
+    monkeypatch.setattr(plain, "cpu_has_bf16", lambda: request.param in ("emulated", "avx512_bf16", "avx2"))
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     yield cpu.selected_build()
@@ -46,8 +49,20 @@ def test_each_build_matches_float64(build, dtype):
     assert_gradients_match(got[0].sum(), want[0].sum(), [hidden, weight])
 
 
-def test_the_bf16_gemm_path_of_newer_cpus(monkeypatch):
-    monkeypatch.setattr("arl_kernels.backends.plain.cpu_has_bf16", lambda: True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_each_build_adds_up_chunks_and_slabs(build, dtype, with_entropy):
+    hidden, weight, labels = head_inputs(71, 70, 1631, dtype)  # the last chunk and the last slab are odd
+    bias = torch.randn(1631, requires_grad=True)
+    got = linear_logprobs(hidden, weight, labels, bias=bias, entropy=True, workspace_bytes=160_000)
+    want = exact_logprobs(hidden, weight, labels, bias=bias)
+    used = 2 if with_entropy else 1
+    assert_gradients_match(sum(got[:used]).sum(), sum(want[:used]).sum(), [hidden, weight, bias])
+
+
+def test_the_librarys_bf16_gemms_of_a_cpu_with_amx(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr(plain, "cpu_has_bf16", lambda: True)
     hidden, weight, labels = head_inputs(40, 24, 2100, torch.bfloat16)
     got, _ = linear_logprobs(hidden, weight, labels, workspace_bytes=80_000)
     want, _ = exact_logprobs(hidden, weight, labels)
@@ -61,15 +76,39 @@ def test_in_bf16_nothing_is_larger_than_the_workspace():
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 1.2 * 512 * 8192 * 2
 
 
-def test_results_do_not_depend_on_threads_or_neighbours():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [16, 200], ids=["one chunk", "several"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaled_loss_stays_within_the_documented_memory(dtype, rows, fused):
+    """The weight's gradient is far larger than the budget here, so a second copy of it would show."""
+    budget = 2 << 20
+    hidden, weight, labels = head_inputs(rows, 1024, 2048, dtype)
+    arguments = None, torch.ones(rows), torch.arange(0, rows + 1, 8), LossConfig(entropy_coef=0.1)
+    cpu.release_workspace()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        if fused:
+            loss, _ = fused_policy_loss(hidden, weight, labels, *arguments, workspace_bytes=budget)
+        else:
+            loss = sum(linear_logprobs(hidden, weight, labels, entropy=True, workspace_bytes=budget)).sum()
+        (3 * loss).backward()
+    allocations = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    allocations.sort(key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in allocations))
+    assert weight.nbytes < peak < budget + 4 * weight.numel() + 6 * hidden.numel()
+    assert weight.grad.untyped_storage().nbytes() == weight.nbytes
+
+
+def test_results_do_not_depend_on_threads_or_neighbours(monkeypatch):
+    monkeypatch.setattr(cpu, "library_gemms_win", lambda _: False)
     hidden, weight, labels = head_inputs(600, 64, 5000)
     before = torch.get_num_threads()
     results = []
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
-        results.append(linear_logprobs(hidden, weight, labels, backend="cpu")[0])
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[0][37:90], linear_logprobs(hidden[37:90], weight, labels[37:90], backend="cpu")[0])
+        logprobs, entropy = linear_logprobs(hidden, weight, labels, entropy=True, backend="cpu")
+        results.append((logprobs, *torch.autograd.grad((logprobs + entropy).sum(), (hidden, weight))))
+    assert_close(results[0], results[1], atol=0, rtol=0)
+    assert torch.equal(logprobs[37:90], linear_logprobs(hidden[37:90], weight, labels[37:90], backend="cpu")[0])
 
 
 def test_the_library_holds_every_instruction_set():

@@ -17,6 +17,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_a_call_takes_60_launches_2_syncs_and_1_gib_at_most(tmp_path):
     cases = json.dumps([SHAPE | case for case in CASES.values()])

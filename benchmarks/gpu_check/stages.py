@@ -40,6 +40,7 @@ def stages(folder):
         Stage("megatron", 480, [*main_job, "megatron"]),
         Stage("throughput", 480, [*benchmark, "-k", "8192" if ON_GPU else "1024"]),
         Stage("attention_speed", 300, [*benchmark, "benchmarks/test_attention.py", "-k", "test_attention"]),
+        Stage("learner", 480, [*benchmark, "benchmarks/test_learner.py", "-k", "test_learner"]),
         Stage("memory", 120, [*benchmark, "-k", "memory"]),
         Stage("tiles", 180, [*benchmark, "-k", "tile_sweep"]),
         Stage("profile", 120, [*benchmark, "-k", "test_profile"]),

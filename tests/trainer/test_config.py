@@ -162,6 +162,11 @@ def test_bad_input_is_refused_early(capsys, monkeypatch, tmp_path, tiny_model, a
             "--learner.backend megatron --learner.cp 4",
             "the model's 6 attention heads",
         ),
+        (
+            {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+            "--learner.backend megatron",
+            "it has a sliding window of 16 tokens",
+        ),
         ({}, "--learner.backend megatron --learner.pp 4", "does not divide the model's 2 layers"),
     ],
 )

@@ -112,16 +112,14 @@ def _activations(learner: LearnerConfig, rollout: RolloutConfig, pretrained: Pre
     if_all_is_kept = layers * per_layer
     if_recomputed = layers * hidden + 2 * per_layer
 
-    longest_pass = max(learner.pack_tokens, rollout.max_context or 0)
-    if learner.recompute:
-        longest_kept_pass = 0
-    elif learner.backend == "transformers":  # it recomputes a pass that is longer than pack_tokens
-        longest_kept_pass = learner.pack_tokens
-    else:
-        longest_kept_pass = longest_pass
+    # Both count one context-parallel rank's tokens. A pass that is longer than pack_tokens is recomputed.
+    longest_pass = max(learner.pack_tokens, (rollout.max_context or 0) / learner.cp)
+    longest_kept_pass = 0 if learner.recompute else learner.pack_tokens
     kept = max(longest_pass * if_recomputed, longest_kept_pass * if_all_is_kept)
 
     head: float = GPU_WORKSPACE_BYTES
-    if not learner.lora_rank:  # the output head's gradient, in float32 and in the model's dtype
-        head += (FLOAT32_BYTES + value_bytes) * model.vocab_size * hidden / learner.tp
+    if learner.fsdp and not learner.lora_rank:  # the output head's gradient has no float32 total to go straight to
+        head += (FLOAT32_BYTES + value_bytes) * model.vocab_size * hidden
+    elif not learner.lora_rank:  # the embedding's gradient
+        head += value_bytes * model.vocab_size * hidden / learner.tp
     return float(kept * value_bytes / learner.tp + head)

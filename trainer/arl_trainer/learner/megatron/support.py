@@ -7,6 +7,7 @@ import torch
 
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
+from arl_trainer.models.architecture import sliding_window
 from arl_trainer.models.pretrained import Pretrained
 
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -19,7 +20,7 @@ _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_posit
 
 def check_supported(config: NetworkConfig, pretrained: Pretrained) -> None:
     """Raise a UsageError if Megatron cannot run this model, in this layout, on this machine."""
-    reason = _unsupported_feature(pretrained)
+    reason = _unsupported_feature(pretrained, config.max_context)
     if reason is not None:
         raise UsageError(
             f"The Megatron learner cannot run {pretrained.name}: {reason}. Pass --learner.backend transformers."
@@ -94,7 +95,7 @@ def _check_fp8_shapes(config: NetworkConfig, pretrained: Pretrained) -> None:
             )
 
 
-def _unsupported_feature(pretrained: Pretrained) -> str | None:
+def _unsupported_feature(pretrained: Pretrained, max_context: int) -> str | None:
     model = pretrained.config
     if model.model_type not in FAMILIES:
         return f"it is a {model.model_type} model, and not one of {', '.join(FAMILIES)}"
@@ -102,6 +103,9 @@ def _unsupported_feature(pretrained: Pretrained) -> str | None:
         return f"its activation is {model.hidden_act}, and not silu"
     if model.model_type != "qwen2" and (model.attention_bias or getattr(model, "mlp_bias", False)):
         return "its linear layers have biases"
+    window = sliding_window(model)
+    if window and window < max_context:
+        return f"it has a sliding window of {window} tokens, which is less than rollout.max_context"
     rope = model.rope_parameters
     if not _is_supported_rope(rope):
         return f"its RoPE scaling is {rope}, and not the default or Llama 3's"

@@ -1,7 +1,6 @@
 """Checks a forest once on the host, and keeps what each backend derives from it."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -17,15 +16,18 @@ INTEGER_DTYPES = (torch.int32, torch.int64)
 LARGEST_POSITION = 2**30  # so that a position plus a window fits the kernels' int32
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
 class TreePlan:
-    """A checked forest, from `plan_tree`. It serves every layer, dtype, head count and backend."""
+    """A checked forest, from `plan_tree`. It serves every layer, dtype, head count and backend.
 
-    ends: Integers  # [T]
-    positions: Integers  # [T] moved so that the lowest is 0
-    window: int | None
-    device: torch.device
-    _tables: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    It is no dataclass, since FSDP rebuilds each dataclass among a layer's inputs, which would lose the tables.
+    """
+
+    def __init__(self, *, ends: Integers, positions: Integers, window: int | None, device: torch.device) -> None:
+        self.ends = ends  # [T]
+        self.positions = positions  # [T] moved so that the lowest is 0
+        self.window = window
+        self.device = device
+        self._tables: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.ends)

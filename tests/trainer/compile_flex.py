@@ -1,6 +1,7 @@
 """Compiles the FlexAttention backend, forward and backward, for a card that is not there.
 
-It takes a card's name in tests/support/hardware.py and cases as DTYPE:HEAD_SIZE, and prints each one's shared memory.
+It takes a card's name in tests/support/hardware.py and cases as DTYPE:HEAD_SIZE or DTYPE:HEAD_SIZE:WINDOW, and prints
+each one's shared memory.
 """
 
 import json
@@ -28,7 +29,7 @@ def stop_before_running(*_):
     raise InterruptedError
 
 
-def compile_case(card, dtype, head_size):
+def compile_case(card, dtype, head_size, window=None):
     """Return the bytes of shared memory that each kernel needs."""
     shared = {}
 
@@ -38,7 +39,7 @@ def compile_case(card, dtype, head_size):
 
     CachingAutotuner.precompile = record
     with Operators(Memory(card.total_memory)):
-        mask = flex.block_mask_of(plan_tree(torch.full((512,), 512), device="cuda"))
+        mask = flex.block_mask_of(plan_tree(torch.full((512,), 512), window=window, device="cuda"))
         states = [torch.empty(1, 512, heads, head_size, dtype=dtype, device="cuda") for heads in (4, 2, 2)]
     torch.compiler.reset()
     with suppress(InterruptedError):
@@ -59,5 +60,5 @@ if __name__ == "__main__":
     torch._inductor.config.compile_threads = 1
     CompiledFxGraph.__call__ = stop_before_running
     for case in sys.argv[2:]:
-        name, size = case.split(":")
-        print(json.dumps(compile_case(chosen, getattr(torch, name), int(size))))
+        name, *sizes = case.split(":")
+        print(json.dumps(compile_case(chosen, getattr(torch, name), *map(int, sizes))))

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.utils import _apply_to_tensors
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -90,6 +91,11 @@ def test_one_plan_serves_inference_and_then_training_in_another_dtype(attend, st
     with torch.inference_mode():
         attend(*states_for(len(ENDS), torch.bfloat16, heads=(1, 1), device=target.device, grad=False))
     check_attention(attend(*states), states, SEEN)
+
+
+def test_a_plan_comes_whole_through_fsdps_cast_of_a_layers_inputs():
+    plan = plan_tree(ENDS)
+    assert _apply_to_tensors(torch.Tensor.bfloat16, {"plan": plan})["plan"] is plan
 
 
 def test_a_second_derivative_raises(attend, states):

@@ -1,8 +1,9 @@
 """How long a save stalls training, and the host memory of a save and a resume, beside each library's own way.
 
-    torchrun --nproc-per-node 2 -m benchmarks.saves SCRATCH_FOLDER
+torchrun --nproc-per-node 2 -m benchmarks.saves SCRATCH_FOLDER
 """
 
+import os
 import shutil
 import sys
 import time
@@ -70,6 +71,12 @@ class TorchsOwn:
         dcp.load(self.state, checkpoint_id=folder)
 
 
+def all_cpu_seconds():
+    """Of this process's threads, and of its children that have ended."""
+    spent = os.times()
+    return spent.user + spent.system + spent.children_user + spent.children_system
+
+
 def measure(backend, model, scratch, ranks):
     config, pretrained = resolved(model, learner__backend=backend, model__dtype="bfloat16", algorithm__kl_coef=0.1)
     learner = build_learner(config, pretrained, ranks)
@@ -82,19 +89,21 @@ def measure(backend, model, scratch, ranks):
     figures = defaultdict(list)
 
     @contextmanager
-    def timed(name):
+    def timed(name, cpu_clock=all_cpu_seconds):
         began = time.perf_counter()
+        cpu_began = cpu_clock()
         yield
-        figures[name].append(time.perf_counter() - began)
+        figures[f"{name}, in seconds"].append(time.perf_counter() - began)
+        figures[f"{name}, in CPU seconds"].append(cpu_clock() - cpu_began)
 
     for step in range(ROUNDS):
         ranks.agreed(lambda: files.stage(theirs.path(step)))  # noqa: B023
-        with peak_above(figures["peer: bytes of a save"]), timed("peer: seconds of stall"):
-            with timed("peer: seconds of stall, without checksums"):
+        with peak_above(figures["peer: bytes of a save"]), timed("peer: stall"):
+            with timed("peer: stall without checksums"):
                 peer.save(files.staging(theirs.path(step)))
             theirs.commit(step, config, {}, {}, ranks)
-        with peak_above(figures["ours: bytes of a save"]), timed("ours: seconds until it counts"):
-            with timed("ours: seconds of stall"):
+        with peak_above(figures["ours: bytes of a save"]), timed("ours: until it counts"):
+            with timed("ours: stall", time.thread_time):
                 saver.save(ours, step, learner.save, {}, hold=True)
             saver.wait()
         with peak_above(figures["peer: bytes of a resume"]):
@@ -109,7 +118,7 @@ def measure(backend, model, scratch, ranks):
         for name in sorted(figures):
             rounds = [max(values) for values in zip(*(one[name] for one in every_rank), strict=True)][1:]
             shown = [f"{value / 2**20:.0f} MiB" if "bytes" in name else f"{value:.2f}" for value in rounds]
-            print(f"  {name:44}", *shown, sep="  ")
+            print(f"  {name:46}", *shown, sep="  ")
         shutil.rmtree(scratch / backend)
 
 

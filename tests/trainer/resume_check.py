@@ -1,13 +1,15 @@
 """Under torchrun: a Megatron learner that is saved and loaded must equal one that never stopped, bit for bit.
 
-It takes a scratch folder, and cases written as JSON objects: tp, pp, tied, dtype.
-The checkpoint first passes through a learner without tensor or pipeline parallelism, which loads and saves it.
+It takes a scratch folder, and cases written as JSON objects: tp, pp, tied, dtype, and optionally cp.
+On its way, the checkpoint is loaded and saved by a learner with only data parallelism, and other gradient buckets.
 """
 
 import json
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -28,7 +30,7 @@ def state_of(learner):
     return {name: torch.cat([one.detach().flatten() for one in tensors]) for name, tensors in state.items()}
 
 
-def check(ranks, scratch, *, tp, pp, tied, dtype):
+def check(ranks, scratch, *, tp, pp, tied, dtype, cp=1):
     model = scratch / "model"
     checkpoint = scratch / "checkpoint"
     if ranks.is_first:
@@ -37,9 +39,13 @@ def check(ranks, scratch, *, tp, pp, tied, dtype):
         save_tiny_model(model, "llama" if tied else "qwen3", tie_word_embeddings=tied, **heads, **sizes)
     ranks.barrier()
 
-    def build(**changes):
-        layout = {"backend": "megatron", "tp": tp, "pp": pp, "pack_tokens": 500} | changes
-        return learner_for(ranks, model, layout, model__dtype=dtype, algorithm__kl_coef=0)
+    def build(bucket_size=3000, **changes):
+        from arl_trainer.learner.megatron import network
+
+        layout = {"backend": "megatron", "tp": tp, "pp": pp, "cp": cp, "pack_tokens": 500} | changes
+        settings = partial(network.DistributedDataParallelConfig, bucket_size=bucket_size)
+        with patch.object(network, "DistributedDataParallelConfig", settings):
+            return learner_for(ranks, model, layout, model__dtype=dtype, algorithm__kl_coef=0)
 
     unbroken = build()
     update(unbroken, make_turns(), steps=2)
@@ -48,7 +54,7 @@ def check(ranks, scratch, *, tp, pp, tied, dtype):
     saved = state_of(unbroken)
     stats = update(unbroken, make_turns(), steps=2)
 
-    between = build(tp=1, pp=1)
+    between = build(bucket_size=None, tp=1, pp=1, cp=1)
     between.load(checkpoint)
     between.save(scratch / "again")
     check_shares(scratch / "again", ranks)

@@ -30,6 +30,15 @@ def test_a_resume_is_exact_where_buckets_are_padded(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_resume_is_exact_with_context_parallelism(tmp_path):
+    cases = [
+        {"tp": 2, "pp": 1, "cp": 2, "tied": False, "dtype": "bfloat16"},
+        {"tp": 1, "pp": 2, "cp": 2, "tied": True, "dtype": "float32"},
+    ]
+    run_cases(4, tmp_path, cases)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", range(1, 7))
 def test_a_resume_is_exact_in_every_layout(tmp_path, ranks):
     dtypes = cycle(["bfloat16", "float32", "float16"])

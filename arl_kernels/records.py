@@ -87,6 +87,7 @@ class RowGradients(NamedTuple):
     scale: Tensor  # [C] float32
     scaled_hidden: Tensor  # [C, H], in the dtype of the backward GEMMs
     row_pass: RowPass | None
+    bound: Tensor | None = None  # [C] float32, on the size of a row's cells; the same on every shard
 
 
 class Terms(NamedTuple):

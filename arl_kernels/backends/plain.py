@@ -148,7 +148,7 @@ class Backend:
         if into.hidden is not None:
             allocate = torch.empty_like if vocab else torch.zeros_like
             grad_hidden = allocate(chunk.hidden, dtype=torch.float32)
-        width = max(1, self.backward_columns(head, plan, into.budget, kept=kept))
+        width = max(1, self.backward_columns(head, plan, into, kept=kept))
         for start in range(0, vocab, width):
             columns = slice(start, min(start + width, vocab))
             block = workspace[:, columns]
@@ -156,15 +156,15 @@ class Backend:
                 block = self.row_pass(block, chunk.labels, start, plan.row_pass, kept=kept)
             block = block.to(dtype)
             if grad_hidden is not None:
-                _multiply_into(grad_hidden, block, head.weight[columns].to(dtype), add=start > 0)
+                multiply_into(grad_hidden, block, head.weight[columns].to(dtype), add=start > 0)
             for span, part in into.weight_rows(columns):
-                _multiply_into(part, block[:, span].T, plan.scaled_hidden, add=into.started)
+                multiply_into(part, block[:, span].T, plan.scaled_hidden, add=into.started)
             if into.bias is not None:
-                _multiply_into(into.bias[columns, None], block.T, plan.scale[:, None].to(dtype), add=True)
+                multiply_into(into.bias[columns, None], block.T, plan.scale[:, None].to(dtype), add=True)
             del block  # or two would be live at once
         return grad_hidden
 
-    def backward_columns(self, head: Head, plan: RowGradients, budget: int, *, kept: bool) -> int:
+    def backward_columns(self, head: Head, plan: RowGradients, into: Gradients, *, kept: bool) -> int:
         """How many columns the backward GEMMs take at a time."""
         if not head.weight.is_cuda:
             return BLOCK_COLUMNS  # the second GEMM finds the block in cache
@@ -202,13 +202,15 @@ class Backend:
         return segment_loss(tokens, bounds, terms, scale)
 
 
-def _multiply_into(total: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
+def multiply_into(total: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """Add a product to a total, or with `add` false, replace the total."""
     beta = 1 if add else 0
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=beta)
     elif left.is_cuda:
         torch.addmm(total, left, right, beta=beta, out_dtype=torch.float32, out=total)
+    elif left.dtype == torch.float16:  # whose product could overflow
+        total.addmm_(left.float(), right.float(), beta=beta)
     elif add:  # torch has no CPU kernel from bf16 to float32
         total += left @ right
     else:

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from arl_kernels import forward
 from arl_kernels.backends import gpu
+from arl_kernels.gradients import Gradients
 from arl_kernels.records import Chunk, Head, RowStats, Source, Terms, Tokens, Upstream
 from tests.support.triton_on_cpu import pretend_card
 
@@ -76,9 +77,9 @@ def around_the_gemms(backend, entropy=True, **options):
     backend.gather(head, Source(chunk.hidden, chunk.rows, floats), chunk.rows)
     upstream = Upstream(floats, floats, floats[0]) if entropy else Upstream(floats, None)
     plan = backend.plan_gradients(head, chunk, RowStats(*torch.zeros(6, len(floats))), upstream)
-    if plan.row_pass is not None:
-        block = torch.zeros(len(floats), 1024, dtype=head.workspace_dtype)
-        backend.row_pass(block, chunk.labels, 0, plan.row_pass, kept=False)
+    workspace = backend.workspace_view(head, len(floats), torch.zeros(len(floats) * 1024, dtype=head.workspace_dtype))
+    into = Gradients(head=head, dtype=torch.float32, budget=1 << 30, hidden=chunk.hidden)
+    backend.backward_gemms(head, chunk, workspace, plan, into, kept=False)
     backend.store_rows(chunk.hidden.float(), floats, chunk.rows, chunk.hidden)
     backend.rescale(head.weight, floats[0])
 

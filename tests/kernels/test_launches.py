@@ -1,11 +1,8 @@
 """What one loss call asks of a GPU, counted on the fake card at a real model's size."""
 
-import json
-
 import pytest
 
-from tests.support.fake_gpu import build_library
-from tests.support.processes import python
+from tests.support.fake_gpu.loss_counts import counted
 
 SHAPE = {"tokens": 8192, "width": 4096, "vocab": 151936}
 CASES = {
@@ -20,11 +17,9 @@ CASES = {
 @pytest.mark.heavy
 @pytest.mark.no_gpu
 def test_a_call_takes_60_launches_2_syncs_and_1_gib_at_most(tmp_path):
-    cases = json.dumps([SHAPE | case for case in CASES.values()])
-    script = "-m", "tests.support.fake_gpu", build_library(tmp_path), "tests.support.fake_gpu.loss_counts"
-    lines = python(*script, cases).stdout.splitlines()
-    for name, counts in zip(CASES, map(json.loads, lines), strict=True):
+    results = counted(tmp_path, [SHAPE | case for case in CASES.values()])
+    for name, counts in zip(CASES, results, strict=True):
         assert counts["launches"].count("head_forward") >= 6, name  # three chunks, each with its overflow guard
-        assert len(counts["launches"]) <= 60 or name == "float16", (name, counts["launches"])
+        assert len(counts["launches"]) <= 60, (name, counts["launches"])
         assert len(counts["syncs"]) == (0 if name == "buffer" else 1), (name, counts["syncs"])
         assert 2**29 < counts["workspace"] <= 2**30, name

@@ -63,6 +63,7 @@ def test_recomputes_beyond_the_budget(target, dtype, with_entropy):
         (torch.float32, 300_000, True),
         (torch.bfloat16, None, True),
         (torch.bfloat16, 300_000, False),
+        (torch.float16, 150_000, True),
     ],
 )
 def test_a_label_far_below_the_top_logit_does_not_overflow(target, dtype, workspace_bytes, with_entropy):

@@ -16,9 +16,10 @@ def test_three_shards_match_the_whole_vocabulary():
     assert torchrun(3, "-m", __name__).stdout.count("checked") == 3
 
 
-def check(backend, vocab, spread, softcap, workspace_bytes):
+def check(backend, vocab, spread, softcap, workspace_bytes, dtype=torch.float32):
     torch.manual_seed(0)
-    hidden, weight, labels = head_inputs(40, 24, 384, spread=spread)
+    hidden, weight, labels = head_inputs(40, 24, 384, dtype, spread)
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-3
     bias = torch.randn(384, requires_grad=True)
     advantages = torch.randn(40)
     bounds = [0, 3, 30, 40]
@@ -39,8 +40,8 @@ def check(backend, vocab, spread, softcap, workspace_bytes):
     )
     for pair in pairs:
         got, want = (torch.autograd.grad(output, (hidden, weight, bias), retain_graph=True) for output in pair)
-        assert relative_error(got[0], want[0]) < 1e-4  # already summed over the ranks
-        assert max(relative_error(got[i][mine], want[i][mine]) for i in (1, 2)) < 1e-4
+        assert relative_error(got[0], want[0]) < tolerance  # already summed over the ranks
+        assert max(relative_error(got[i][mine], want[i][mine]) for i in (1, 2)) < tolerance
 
 
 if __name__ == "__main__":
@@ -51,5 +52,6 @@ if __name__ == "__main__":
         check(name, vocab=384, spread=3.0, softcap=5.0, workspace_bytes=None)
         check(name, vocab=201, spread=3.0, softcap=None, workspace_bytes=16_000)  # the last shard is all padding
         check(name, vocab=300, spread=40.0, softcap=None, workspace_bytes=None)  # trips the overflow guard
+    check("triton", vocab=201, spread=3.0, softcap=None, workspace_bytes=None, dtype=torch.float16)
     print("checked")
     dist.destroy_process_group()

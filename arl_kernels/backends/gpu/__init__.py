@@ -1,6 +1,7 @@
 """The Triton backend: allocates for the kernels beside this file, and launches them."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from arl_kernels.backends.gpu import head as head_kernels
 from arl_kernels.backends.gpu import rows as row_kernels
 from arl_kernels.backends.gpu import segments
 from arl_kernels.backends.gpu.tiles import Tile, choose_tile
-from arl_kernels.backends.plain import GPU_BLOCK_MULTIPLE, Backend
-from arl_kernels.gradients import SCRATCH_SHARE
+from arl_kernels.backends.plain import GPU_BLOCK_MULTIPLE, Backend, multiply_into
+from arl_kernels.gradients import SCRATCH_SHARE, Gradients
 from arl_kernels.records import (
     NUM_SUMS,
     Chunk,
@@ -79,7 +80,7 @@ class TritonBackend(Backend):
         return "the Triton kernels"
 
     def rows_within(self, budget: int, weight: Tensor, *, kept: bool) -> int:
-        if kept or weight.dtype == torch.float16:  # the backward pass copies blocks of the workspace, or of the weight
+        if kept:  # the backward pass then copies blocks of the workspace, or of a float16 weight
             budget -= budget // SCRATCH_SHARE
         vocab, width = weight.shape
         size = workspace_dtype_for(weight.dtype).itemsize
@@ -176,7 +177,7 @@ class TritonBackend(Backend):
 
     def plan_gradients(self, head: Head, chunk: Chunk, stats: RowStats, upstream: Upstream) -> RowGradients:
         count, width = chunk.hidden.shape
-        scale, constant, slope, label_grad, inv_cap = stats.ref.new_empty(5, count)
+        scale, bound, constant, slope, label_grad, inv_cap = stats.ref.new_empty(6, count)
         scaled_hidden = torch.empty_like(chunk.hidden, dtype=self.gemm_dtype(head))
         with self._current():
             row_kernels.plan_gradients[(count,)](
@@ -187,6 +188,7 @@ class TritonBackend(Backend):
                 stats.log_total,
                 *upstream,
                 scale,
+                bound,
                 constant,
                 slope,
                 label_grad,
@@ -200,20 +202,36 @@ class TritonBackend(Backend):
                 BLOCK=ROW_BLOCK,
             )
         if upstream.entropy is None and head.softcap is None:
-            return RowGradients(scale, scaled_hidden, None)
+            return RowGradients(scale, scaled_hidden, None, bound)
         row_pass = RowPass(constant, slope, label_grad, stats.ref, None if head.softcap is None else inv_cap)
-        return RowGradients(scale, scaled_hidden, row_pass)
+        return RowGradients(scale, scaled_hidden, row_pass, bound)
 
-    def backward_columns(self, head: Head, plan: RowGradients, budget: int, *, kept: bool) -> int:
+    def backward_gemms(
+        self, head: Head, chunk: Chunk, workspace: Tensor, plan: RowGradients, into: Gradients, *, kept: bool
+    ) -> Tensor | None:
+        if kept or into.hidden is None or head.weight.dtype != torch.float16:
+            return super().backward_gemms(head, chunk, workspace, plan, into, kept=kept)
+        # A GEMM takes one dtype. Once the weight's is done, the workspace becomes float16, so the weight needs no copy.
+        super().backward_gemms(head, chunk, workspace, plan, replace(into, hidden=None), kept=False)
+        height, width = workspace.shape
+        with self._current():
+            head_kernels.to_float16[(height, max(1, ceil_div(width, ROW_PASS_COLUMNS)))](
+                workspace, plan.bound, plan.scale, _pitch(width), COLUMNS=ROW_PASS_COLUMNS
+            )
+        grad_hidden = torch.empty_like(chunk.hidden, dtype=torch.float32)
+        multiply_into(grad_hidden, workspace.view(torch.float16), head.weight, add=False)
+        return grad_hidden
+
+    def backward_columns(self, head: Head, plan: RowGradients, into: Gradients, *, kept: bool) -> int:
         vocab, width = head.weight.shape
         copied_entries = 0  # of each column
         if kept and plan.row_pass is not None:
             copied_entries += len(plan.scale)
-        if plan.scaled_hidden.dtype != head.weight.dtype:
+        if into.hidden is not None and plan.scaled_hidden.dtype != head.weight.dtype:
             copied_entries += width
         if copied_entries == 0:
             return vocab
-        columns = budget // SCRATCH_SHARE // (copied_entries * plan.scaled_hidden.element_size())
+        columns = into.budget // SCRATCH_SHARE // (copied_entries * plan.scaled_hidden.element_size())
         return max(GPU_BLOCK_MULTIPLE, columns - columns % GPU_BLOCK_MULTIPLE)
 
     def row_pass(self, block: Tensor, labels: Tensor, first_column: int, rows: RowPass, *, kept: bool) -> Tensor:

@@ -9,6 +9,7 @@ import triton.language as tl
 ABSENT = tl.constexpr(-1e30)  # stands for a column that is left out; finite, so that e * d is 0 and not NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+FLOAT16_TOP = tl.constexpr(16384.0)  # a quarter of the largest float16
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -140,3 +141,18 @@ def row_pass(
         grad *= tl.maximum(1.0 - tanh * tanh, 0.0)
     grad = tl.where(columns == tl.load(labels + row) - first_column, tl.load(label_grad + row), grad)
     tl.store(out + row * out_pitch + columns, grad.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["bounds", "scales"])
+def to_float16(
+    workspace: tl.tensor, bounds: tl.tensor, scales: tl.tensor, pitch: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """Rewrite a bf16 workspace as float16. Each row is multiplied into that range, and its scale divided to match."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    factor = FLOAT16_TOP / tl.maximum(tl.load(bounds + row), 1e-30)
+    cells = workspace + row * pitch + columns
+    values = tl.load(cells, columns < pitch, 0.0).to(tl.float32) * factor
+    tl.store(cells.to(tl.pointer_type(tl.float16)), values.to(tl.float16), columns < pitch)
+    if tl.program_id(1) == 0:
+        tl.store(scales + row, tl.load(scales + row) / factor)

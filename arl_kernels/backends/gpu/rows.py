@@ -169,7 +169,7 @@ def finish_rows(
         tl.store(workspace + rows.to(tl.int64) * pitch + label, cell, (label >= 0) & (label < vocab))
 
 
-@triton.jit(do_not_specialize_on_alignment=range(13))
+@triton.jit(do_not_specialize_on_alignment=range(14))
 def plan_gradients(
     logprobs: tl.tensor,
     entropies: tl.tensor,
@@ -180,6 +180,7 @@ def plan_gradients(
     grad_entropies: tl.tensor,  # or None
     loss_scale: tl.tensor,  # or None
     scales: tl.tensor,
+    bounds: tl.tensor,
     constants: tl.tensor,  # this and the next three are written only where a row pass follows
     slopes: tl.tensor,
     label_grads: tl.tensor,
@@ -201,13 +202,18 @@ def plan_gradients(
     grad_logprob = tl.load(grad_logprobs + row)
     log_total = tl.load(log_totals + row)
     inv_total = tl.exp(-log_total.to(tl.float64)).to(tl.float32)
+    rest = tl.load(rests + row)
     if grad_entropies is None and softcap is None:
         scale *= -grad_logprob * inv_total
+        bound = rest
     else:
         grad_entropy = 0.0 if grad_entropies is None else tl.load(grad_entropies + row)
         logprob = tl.load(logprobs + row)
         entropy = tl.load(entropies + row)
-        label_grad = grad_logprob * (tl.load(rests + row) * inv_total)
+        others = rest * inv_total  # their probability
+        # p |log p + H| is at most 2 H, and `others` also covers the rounding of log p.
+        bound = tl.abs(grad_logprob) * others + tl.abs(grad_entropy) * (2.0 * tl.abs(entropy) + others)
+        label_grad = grad_logprob * others
         label_grad -= grad_entropy * tl.exp(logprob) * (tl.maximum(logprob, ABSENT) + entropy)
         if softcap is not None:
             inv_cap = 1.0 / (gain * softcap)
@@ -218,6 +224,7 @@ def plan_gradients(
         tl.store(slopes + row, -grad_entropy * inv_total)
         tl.store(label_grads + row, label_grad)
     tl.store(scales + row, scale)
+    tl.store(bounds + row, bound)
     _copy_scaled(hidden + row * width, scaled_hidden + row * width, scale, width, BLOCK)
 
 

@@ -30,6 +30,6 @@ def _gather_node(weight: Tensor) -> Any:
     return None
 
 
-def require_float32(logprobs: Tensor) -> None:
-    if logprobs.dtype != torch.float32:
-        raise TypeError(f"A wrapper rounded the log-probs to {logprobs.dtype}. Unset FSDP's output_dtype.")
+def require_float32(result: Tensor) -> None:
+    if result.dtype != torch.float32:
+        raise TypeError(f"A wrapper rounded the head's results to {result.dtype}. Unset FSDP's output_dtype.")

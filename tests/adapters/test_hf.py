@@ -6,8 +6,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
+from arl_kernels import LossConfig
 from arl_kernels.adapters import _host, hf
-from tests.support.reference import assert_gradients_match, relative_error
+from tests.support.reference import assert_gradients_match, exact_loss, relative_error
 from tests.support.tiny import FAMILIES, tiny_model
 
 
@@ -37,6 +38,50 @@ def test_matches_the_models_own_logits(family):
     upstream = torch.randn_like(got)
     assert_gradients_match((got * upstream).sum(), (want * upstream).sum(), trained(model), 1e-4)
     assert torch.equal(hf.logprobs(model, ids, attention_mask, mask=mask[:, 1:], temperature=0.7)[0], got[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("segments", "bounds"), [("turns", [0, 2, 5, 8]), ("rows", [0, 5, 8])])
+def test_the_policy_loss_matches_the_models_own_logits(family, segments, bounds):
+    model = tiny_model(family, **FAMILIES[family]).eval()
+    ids = torch.randint(200, (2, 9))
+    attention_mask = torch.tensor([[1] * 9, [1] * 7 + [0] * 2])
+    mask = torch.tensor([[0, 0, 1, 1, 0, 0, 1, 1, 1], [0, 0, 0, 0, 1, 1, 1, 1, 1]])  # it runs into the padding
+    scored = (mask * attention_mask).bool()[:, 1:]
+    temperature = torch.tensor([0.7, 1.2])
+    logprobs, entropy = own_scores(model, ids, attention_mask, temperature[:, None, None])
+    old, ref = (logprobs.detach().float() + 0.1 * torch.randn(2, 2, 8)).masked_fill(~scored, torch.nan)
+    advantages = torch.tensor([1.0, -2.0])
+    config = LossConfig(objective="gspo", aggregation="seq-mean-token-mean", kl_coef=0.2, entropy_coef=0.1)
+
+    given = {"old_logprobs": old, "ref_logprobs": torch.nn.functional.pad(ref, (1, 0)), "temperature": temperature}
+    got, stats = hf.policy_loss(
+        model, ids, attention_mask, mask=mask, advantages=advantages, config=config, segments=segments, **given
+    )
+
+    gains = advantages[:, None].expand(2, 8)[scored]
+    want = exact_loss(logprobs[scored], old[scored], gains, bounds, config, ref[scored], entropy[scored])
+    assert got.item() == pytest.approx(want.item(), abs=1e-5)
+    assert_close(
+        (stats.logprobs, stats.entropy), (logprobs * scored, entropy * scored), atol=2e-5, rtol=0, check_dtype=False
+    )
+    assert_gradients_match(got, want, trained(model), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"advantages": torch.ones(3)}, r"advantages is \(3,\)"),
+        ({"old_logprobs": torch.ones(2, 2)}, r"old_logprobs is \(2, 2\)"),
+        ({"config": LossConfig(kl_coef=0.1)}, "ref_logprobs is missing"),
+        ({"segments": "tokens"}, "segments is 'tokens'"),
+    ],
+)
+def test_a_bad_argument_of_the_policy_loss_is_named(change, message):
+    ids = torch.ones(2, 5).long()
+    arguments = {"mask": ids, "advantages": torch.ones(2), "config": LossConfig()}
+    with pytest.raises(ValueError, match=message):
+        hf.policy_loss(tiny_model(), ids, **arguments | change)
 
 
 def test_lora():

@@ -28,20 +28,23 @@ def own_distribution(model, ids):
     return torch.distributions.Categorical(logits=model(ids).logits[:, :-1].double())
 
 
+def wrap(model, wrapping, tied):
+    if wrapping == "ddp":
+        return DistributedDataParallel(model)
+    mesh = init_device_mesh("cpu", (2,))
+    units = list(model.model.layers)
+    if not tied:
+        units += [model.lm_head, model.model.embed_tokens]
+    for unit in (*units, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
 def check_hf_averages_gradients(wrapping, tied):
     model = tiny_model(tie_word_embeddings=tied)
     plain = tiny_model(tie_word_embeddings=tied)
     ids = torch.randint(200, (2, 2, 1, 9))  # ranks, micro-batches
-    wrapped = model
-    if wrapping == "ddp":
-        wrapped = DistributedDataParallel(model)
-    else:
-        mesh = init_device_mesh("cpu", (2,))
-        units = list(model.model.layers)
-        if not tied:
-            units += [model.lm_head, model.model.embed_tokens]
-        for unit in (*units, model):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    wrapped = wrap(model, wrapping, tied)
     for batch in ids[dist.get_rank()]:
         logprobs, entropy = hf.logprobs(wrapped, batch, entropy=True)
         (logprobs + entropy).sum().backward()
@@ -125,10 +128,25 @@ def flattened(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
-def check_the_docs_loop():
+def example_under(heading):
     page = (ROOT / "docs" / "kernels.md").read_text()
     example = {}
-    exec(re.search(r"## A padded training loop.*?```python\n(.*?)```", page, re.DOTALL)[1], example)
+    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1], example)
+    return example
+
+
+def check_the_docs_transformers_loop(wrapping, tied):
+    example = example_under("From a Transformers model to the loss")
+    batches = list(padded_batches())
+    want = exact_gradient(tiny_model(tie_word_embeddings=tied).double(), batches, example["CONFIG"])
+    model = wrap(tiny_model(tie_word_embeddings=tied), wrapping, tied)
+    example["train_step"](model, torch.optim.SGD(model.parameters(), lr=0), batches[dist.get_rank() :: 2])
+    got = [one.grad if wrapping == "ddp" else one.grad.full_tensor() for one in model.parameters()]
+    assert relative_error(flattened(got), flattened(want)) < 1e-4
+
+
+def check_the_docs_loop():
+    example = example_under("A padded training loop")
     batches = list(padded_batches())
     want = exact_gradient(tiny_model().double(), batches, example["CONFIG"])
     for sharded in (False, True):
@@ -144,9 +162,9 @@ def check_the_docs_loop():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    check_hf_averages_gradients("fsdp2", tied=False)
-    check_hf_averages_gradients("fsdp2", tied=True)
-    check_hf_averages_gradients("ddp", tied=True)
+    for wrapping, tied in (("fsdp2", False), ("fsdp2", True), ("ddp", True)):
+        check_hf_averages_gradients(wrapping, tied)
+        check_the_docs_transformers_loop(wrapping, tied)
     check_hf_refuses_rounded_outputs()
     check_the_docs_loop()
     check_trl_averages_the_head_that_it_gathers()

@@ -12,13 +12,15 @@ from functools import partial
 import torch
 
 from arl_kernels import LossConfig, fused_policy_loss, linear_logprobs
-from benchmarks.problem import CLIP, DEVICE, TURN
+from benchmarks.problem import CLIP, DEVICE, TURN, by_turn
 
 FUSED = "arl fused_policy_loss"
+BUFFER = "arl fused_policy_loss, into a buffer"
 LOGPROBS = "arl linear_logprobs"
 MASKED = "arl, 25% action tokens"
 FLOOR = "bare GEMMs"
 EAGER = "eager"
+EVERY_ROW = "eager, on every token"
 COMPILED = "torch.compile"
 TURNS_PER_ACTION = 4  # in the masked contender
 CONFIG = LossConfig(objective="gspo", aggregation="seq-mean-token-mean", clip_low=CLIP, clip_high=CLIP)
@@ -36,22 +38,29 @@ def through_logprobs(problem, function):
     """Add the loss in plain torch to a head, which returns log-probs and, under an entropy bonus, entropies."""
 
     def run():
-        logprobs, entropy = function(problem.hidden, problem.weight, problem.labels)
+        logprobs, entropy = function(problem.action_rows(), problem.weight, problem.labels)
         return problem.loss(logprobs, entropy), logprobs
 
     return run
 
 
-def fused(problem):
-    advantages = problem.advantages.repeat_interleave(TURN)
-    config = replace(CONFIG, entropy_coef=problem.shape.entropy_coef)
+def fused(problem, **options):
+    shape = problem.shape
+    advantages = problem.advantages.repeat_interleave(TURN)[: shape.actions]
+    config = replace(CONFIG, entropy_coef=shape.entropy_coef, kl_coef=shape.kl_coef)
 
     def run():
-        inputs = problem.hidden, problem.weight, problem.labels, problem.old, advantages, problem.cu_seqlens
-        loss, stats = fused_policy_loss(*inputs, config, softcap=problem.shape.softcap)
+        inputs = problem.action_rows(), problem.weight, problem.labels, problem.old, advantages, problem.cu_seqlens
+        loss, stats = fused_policy_loss(*inputs, config, ref_logprobs=problem.ref, softcap=shape.softcap, **options)
         return loss, stats.logprobs
 
     return {"": run}
+
+
+def into_a_buffer(problem):
+    """As under Megatron, which holds a float32 buffer for each gradient."""
+    problem.weight_grad = torch.zeros_like(problem.weight, dtype=torch.float32)
+    return fused(problem, weight_grad=problem.weight_grad, loss_scale=problem.shape.loss_scale)
 
 
 def ours(problem):
@@ -77,7 +86,7 @@ def masked(problem):
 
 def floor(problem):
     """The three GEMMs of a linear layer and its backward pass, into buffers that exist. One under no_grad."""
-    hidden = problem.hidden.detach()
+    hidden = problem.action_rows().detach()
     weight = problem.weight.detach()
     logits = hidden.new_zeros(len(hidden), len(weight))
     grad_hidden = torch.zeros_like(hidden)
@@ -109,6 +118,18 @@ def eager(problem):
     return {"": through_logprobs(problem, partial(full_logits, shape=problem.shape))}
 
 
+def every_row(problem):
+    """A head that scores the prompt and the observations too, and masks them afterwards."""
+    labels = problem.labels.new_zeros(problem.shape.tokens).index_copy_(0, problem.action_places, problem.labels)
+
+    def run():
+        results = full_logits(problem.hidden, problem.weight, labels, problem.shape)
+        logprobs, entropy = (None if values is None else values[problem.action_places] for values in results)
+        return problem.loss(logprobs, entropy), logprobs
+
+    return {"": run}
+
+
 def compiled(problem):
     torch.compiler.reset()
     function = torch.compile(full_logits, dynamic=False)
@@ -134,15 +155,17 @@ def liger(problem):
     from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
     from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction
 
-    settings = {"beta": 0.0, "use_ref_model": False, "loss_type": "grpo", "importance_sampling_level": "sequence"}
+    beta = problem.shape.kl_coef
+    settings = {"beta": beta, "use_ref_model": beta > 0, "loss_type": "grpo", "importance_sampling_level": "sequence"}
     grpo = LigerFusedLinearGRPOLoss(chunk_size=problem.turns, epsilon_low=CLIP, epsilon_high=CLIP, **settings)
 
     def chunked_grpo():
-        labels = problem.labels.view(-1, TURN)
-        hidden = problem.hidden.view(*labels.shape, -1)
-        mask = torch.ones_like(labels)
-        old = problem.old.view(-1, TURN)
-        loss, *_ = grpo(hidden, problem.weight, labels, mask, problem.advantages, old_per_token_logps=old)
+        inputs = by_turn(problem.action_rows()), problem.weight, by_turn(problem.labels)
+        mask = by_turn(torch.ones_like(problem.labels))
+        logprobs = {"old_per_token_logps": by_turn(problem.old)}
+        if beta:
+            logprobs["ref_per_token_logps"] = by_turn(problem.ref)
+        loss, *_ = grpo(*inputs, mask, problem.advantages, **logprobs)
         return loss, None
 
     def scaled(*inputs):
@@ -179,7 +202,13 @@ PEERS = {"Liger": ("liger-kernel", liger), "TRL": ("trl", trl), "verl": ("verl",
 
 def contenders(problem):
     """Those that can run this problem here, by name."""
-    chosen = {FUSED: fused, LOGPROBS: ours, MASKED: masked, FLOOR: floor, EAGER: eager, COMPILED: compiled}
+    chosen = {FUSED: fused, BUFFER: into_a_buffer, LOGPROBS: ours}
+    has_observations = problem.shape.actions < problem.shape.tokens
+    if not has_observations:
+        chosen[MASKED] = masked
+    chosen |= {FLOOR: floor, EAGER: eager, COMPILED: compiled}
+    if has_observations:
+        chosen[EVERY_ROW] = every_row
     for name, (distribution, build) in PEERS.items():
         lacks_the_cap = problem.shape.softcap and name in ("Liger", "verl")
         if installed(distribution) and not lacks_the_cap:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import torch
 
+from arl_kernels.backends.cpu import release_workspace
 from benchmarks.problem import DEVICE
 
 REPEATS = 7
+MIB = 2**20
 
 
 def seconds(function):
@@ -30,11 +32,11 @@ def seconds(function):
     return start.elapsed_time(stop) / 1e3
 
 
-def interleaved(functions):
-    """Time each function REPEATS times. The order is shuffled, so that load and a used heap affect all alike."""
+def interleaved(functions, repeats=REPEATS):
+    """Time each function several times. The order is shuffled, so that load and a used heap affect all alike."""
     shuffler = random.Random(0)
     times = {name: [] for name in functions}
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name in shuffler.sample(list(functions), len(functions)):
             times[name].append(seconds(functions[name]))
     return times
@@ -57,6 +59,7 @@ def peak_bytes(function):
 @contextmanager
 def peak_above(peaks):
     """Appends how far the resident set rose within the block."""
+    release_workspace()  # or the loss would reuse memory that counts as in use before
     ctypes.CDLL(None).malloc_trim(0)
     reset_peak()
     before = status_bytes("VmRSS")

@@ -1,16 +1,18 @@
-"""Prints each table, and writes it as JSON and as a plot as soon as it exists."""
+"""Prints each table, and writes it as Markdown, as JSON and as a plot as soon as it exists."""
 
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import torch
 
-from arl_trainer.core.tables import text_table
+from arl_trainer.core.tables import markdown_table, text_table
 from benchmarks.contenders import installed
-from benchmarks.problem import DEVICE, DTYPE
+from benchmarks.problem import DEVICE
 
 FORMATS = {"ms": ".1f", "tokens/s": ",.0f", "TFLOP/s": ".3g", "peak MiB": ",.0f", "spread": ".0%"}
+TITLE_CHARACTERS_PER_INCH = 13
 PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "trl", "verl")
 
 
@@ -18,7 +20,7 @@ def machine():
     """The hardware and the versions that the figures come from."""
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else _cpu_name()
     versions = {package: installed(package) or "absent" for package in PACKAGES}
-    return {"device": device, "dtype": str(DTYPE)} | versions
+    return {"device": device} | versions
 
 
 def _cpu_name():
@@ -50,28 +52,32 @@ class Report:
 
     def add(self, name, title, rows, targets=()):
         """Add a table, whose rows are dicts. `name` is the stem of its files."""
-        table = _table(rows)
-        target_table = _table(targets) if targets else []
+        tables = [_cells(table) for table in (rows, targets) if table]
+        setting = "; ".join(f"{key}: {value}" for key, value in machine().items())
         if not self.lines:
-            self.lines.append("; ".join(f"{key}: {value}" for key, value in machine().items()))
-        self.lines += ["", title, *table]
-        if target_table:
-            self.lines += ["", *target_table]
+            self.lines.append(setting)
+        self.lines += ["", title, "\n\n".join(map(_aligned, tables))]
 
         self.folder.mkdir(parents=True, exist_ok=True)
         record = {"format_version": 1, "machine": machine(), "title": title, "rows": rows, "targets": list(targets)}
         (self.folder / f"{name}.json").write_text(json.dumps(record, indent=1))
-        (self.folder / f"{name}.txt").write_text("\n".join([title, *table, *target_table]) + "\n")
+        page = [f"## {title}", setting, *map(markdown_table, tables)]
+        (self.folder / f"{name}.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
         _plot(title, rows, self.folder / f"{name}.png")
 
 
-def _table(rows):
-    """Aligned lines of text: the first column to the left, and the others to the right."""
+def _cells(rows):
+    """The headings, and then each row, as text."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     cells = [columns]
     for row in rows:
         cells.append([_cell(key, row.get(key)) for key in columns])
-    return text_table(cells, right_aligned=range(1, len(columns))).splitlines()
+    return cells
+
+
+def _aligned(cells):
+    """The first column to the left, and the others to the right."""
+    return text_table(cells, right_aligned=range(1, len(cells[0])))
 
 
 def _cell(key, value):
@@ -89,8 +95,9 @@ def _plot(title, rows, path):
 
     keys = [key for key in ("ms", "peak MiB") if any(row.get(key) for row in rows)]
     names = [str(next(iter(row.values()))) for row in rows]
-    figure = Figure(figsize=(3 + 3.5 * len(keys), 1.2 + 0.35 * len(rows)), layout="constrained")
-    figure.suptitle(f"{title}\n{machine()['device']}", fontsize=9)
+    figure = Figure(figsize=(3 + 3.5 * len(keys), 1.4 + 0.35 * len(rows)), layout="constrained")
+    heading = textwrap.fill(title, int(TITLE_CHARACTERS_PER_INCH * figure.get_figwidth()))
+    figure.suptitle(f"{heading}\n{machine()['device']}", fontsize=9)
     colors = ["tab:blue" if name.startswith("arl") else "tab:gray" for name in names]
     (panels,) = figure.subplots(1, len(keys), sharey=True, squeeze=False)
     for key, axes in zip(keys, panels, strict=True):

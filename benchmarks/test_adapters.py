@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.contenders import installed
 from benchmarks.meters import interleaved, peak_bytes
-from benchmarks.problem import DEVICE, DTYPE, Shape
+from benchmarks.problem import DEVICE, DTYPE, Shape, dtype_name
 from tests.support import megatron_on_cpu
 from tests.support.processes import lone_process_group
 
@@ -142,4 +142,5 @@ def test_adapters(report, small):
                 speedup = took[baseline] / took[name]
                 peak_mib = peak_bytes(run) / 2**20
                 rows.append({"head": name, "ms": 1e3 * took[name], "peak MiB": peak_mib, "speedup": speedup})
-    report.add("adapters", f"Forward and backward: 4 x {case.length} tokens, H {case.width:,}, V {case.vocab:,}", rows)
+    sizes = f"4 x {case.length} tokens, H {case.width:,}, V {case.vocab:,}"
+    report.add("adapters", f"Forward and backward: {sizes}, {dtype_name(DTYPE)}", rows)

@@ -11,10 +11,13 @@ import torch
 
 from arl_kernels import fused_policy_loss
 from arl_kernels.schedule import CPU_WORKSPACE_BYTES, GPU_WORKSPACE_BYTES
+from benchmarks import options
 from benchmarks.contenders import (
+    BUFFER,
     COMPILED,
     CONFIG,
     EAGER,
+    EVERY_ROW,
     FLOOR,
     FUSED,
     LOGPROBS,
@@ -22,29 +25,36 @@ from benchmarks.contenders import (
     PEERS,
     TURNS_PER_ACTION,
     contenders,
+    floor,
     fused,
 )
-from benchmarks.meters import interleaved, peak_bytes, seconds
-from benchmarks.problem import DEVICE, DTYPE, KIND, Problem, Shape
+from benchmarks.meters import MIB, interleaved, peak_bytes, seconds
+from benchmarks.problem import DEVICE, DTYPE, Problem, Shape, dtype_name
 from benchmarks.report import target
 from tests.support.reference import relative_error
 
-# Against the floor (at most), the peers' heads and torch.compile (at least).
-TARGETS = {"cpu-bf16": (1.0, 1.3, 1.25), "cpu-float32": (1.10, 1.15, 1.0), "gpu": (1.10, 1.2, 1.0)}[KIND]
-# Each head's width and vocabulary, and its soft cap if it has one.
-GPU_HEADS = [(2560, 151936), (1536, 151936), (4096, 151936), (4096, 128256), (2304, 256000, 30.0)]
+OF_FLOOR = 1.10  # at most
+NO_GRAD_REPEATS = 3
+SAMPO = ("entropy",)  # its loss has an entropy bonus
 # The shorter of MORE_SHAPES is also the 25% case, with the peers given only the action rows.
 if DEVICE == "cuda":
-    SHAPES = [Shape(8192, *head) for head in GPU_HEADS]
-    BONUS_SHAPES = [Shape(8192, 2560, 151936), Shape(8192, 4096, 151936)]
-    MORE_SHAPES = [Shape(tokens, *head) for tokens in (2048, 32768) for head in GPU_HEADS]
+    HEADS = [Shape(8192, *head) for head in ((2560, 151936), (1536, 151936), (4096, 151936), (4096, 128256))]
+    HEADS.append(Shape(8192, 2304, 256000, terms=("softcap",)))
+    SHAPES = [*HEADS, *(Shape(8192, width, 151936, terms=SAMPO) for width in (2560, 4096))]
+    MORE_SHAPES = [replace(head, tokens=tokens) for tokens in (2048, 32768) for head in HEADS]
 else:
-    SHAPES = [Shape(1024, 576, 49152)]
-    BONUS_SHAPES = [Shape(1024, 576, 49152)]
+    SHAPES = [Shape(1024, 576, 49152, dtype, terms) for dtype in options.USUAL_DTYPES for terms in ((), SAMPO)]
     MORE_SHAPES = [Shape(256, 576, 49152)]
-# SAMPO's loss has an entropy bonus. This one is large, so that the check of each gradient would notice its absence.
-SHAPES += [replace(shape, entropy_coef=1.0) for shape in BONUS_SHAPES]
-MIB = 2**20
+
+
+def pytest_generate_tests(metafunc):
+    if "shape" not in metafunc.fixturenames:
+        return
+    if options.asks_for_own_loss(metafunc.config):
+        shapes = options.own_shapes(metafunc.config, usual=SHAPES[-1])
+    else:
+        shapes = [*SHAPES, *(pytest.param(shape, marks=pytest.mark.by_name) for shape in MORE_SHAPES)]
+    metafunc.parametrize("shape", shapes, ids=str)
 
 
 def is_ours(name):
@@ -62,14 +72,17 @@ def train(problem, run):
     loss, logprobs = run()
     if loss is None:
         return logprobs, None
-    return logprobs, torch.autograd.grad(loss, (problem.hidden, problem.weight))
+    if problem.shape.loss_scale != 1:
+        loss = loss * problem.shape.loss_scale
+    grad_hidden, grad_weight = torch.autograd.grad(loss, (problem.hidden, problem.weight), allow_unused=True)
+    return logprobs, (grad_hidden, problem.weight_grad if grad_weight is None else grad_weight)
 
 
 def checked_errors(problem, name, logprobs, grads):
     """A contender that computes something else must not be timed. Rounded logits cost the peers about 0.1."""
     logprob_limit = 2e-4 if is_ours(name) else 0.3
     grad_limit = 5e-3 if is_ours(name) else 0.1
-    if torch.float32 == DTYPE:
+    if problem.shape.dtype == torch.float32:
         grad_limit = 1e-4
 
     exact = problem.exact
@@ -101,14 +114,20 @@ def fastest_setting(problem, name, settings):
             continue
         times[setting] = seconds(partial(train, problem, run)) if len(settings) > 1 else 0
     best = min(times, key=times.get)
-    peak = None if name == FLOOR else peak_bytes(partial(train, problem, settings[best])) / MIB
-    return settings[best], {"peak MiB": peak, **errors[best], "setting": "; ".join([best, *failures])}
+    return settings[best], {**errors[best], "setting": "; ".join([best, *failures])}
 
 
-@pytest.mark.parametrize(
-    "shape", [*SHAPES, *(pytest.param(shape, marks=pytest.mark.by_name) for shape in MORE_SHAPES)], ids=str
-)
-def test_throughput(shape, report, small):
+def peak_mib(problem, name, run):
+    """Of one pass, with its gradients. The floor is timed with buffers that exist, so here it makes them again."""
+
+    def one_pass():
+        function = floor(problem)[""] if name == FLOOR else run
+        return train(problem, function) if torch.is_grad_enabled() else function()
+
+    return peak_bytes(one_pass) / MIB
+
+
+def test_throughput(shape, report, small, repeats):
     problem = problem_for(shape, small)
     shape = problem.shape
     runs = {}
@@ -122,49 +141,55 @@ def test_throughput(shape, report, small):
             details[name] = {"setting": f"FAILED: {type(error).__name__}"}
             traceback.print_exc()
 
-    times = interleaved({name: partial(train, problem, run) for name, run in runs.items()})
+    peaks = {name: peak_mib(problem, name, run) for name, run in runs.items()}
+    times = interleaved({name: partial(train, problem, run) for name, run in runs.items()}, repeats)
+    forwards = {name: run for name, run in runs.items() if name not in (FUSED, BUFFER, MASKED)}
     with torch.no_grad():
         if COMPILED in runs:
             runs[COMPILED]()  # compiles again
-        forward_times = interleaved({name: run for name, run in runs.items() if name not in (FUSED, MASKED)})
+        forward_peaks = {name: peak_mib(problem, name, run) for name, run in forwards.items()}
+        forward_times = interleaved(forwards, min(repeats, NO_GRAD_REPEATS))
 
     took = {name: median(values) for name, values in times.items()}
     rows = []
     for name, detail in details.items():
         row = {"contender": name}
         if name in took:
-            tokens = shape.tokens // TURNS_PER_ACTION if name == MASKED else shape.tokens
+            tokens = shape.actions / TURNS_PER_ACTION if name == MASKED else shape.actions
             row["ms"] = 1e3 * took[name]
+            row["peak MiB"] = peaks[name]
             row["spread"] = (max(times[name]) - min(times[name])) / took[name]
             row["tokens/s"] = tokens / took[name]
             row["TFLOP/s"] = 6e-12 * tokens * shape.width * shape.vocab / took[name]  # three GEMMs
             row["× ours"] = took[name] / took[FUSED]
-            row["no-grad ms"] = 1e3 * median(forward_times[name]) if name in forward_times else None
+            row["no-grad ms"] = 1e3 * median(forward_times[name]) if name in forwards else None
+            row["no-grad peak MiB"] = forward_peaks.get(name)
         rows.append(row | detail)
     exactness = target("our log-prob error / 2e-5", details[FUSED]["logprob error"] / 2e-5, at_most=1.0)
-    report.add(f"throughput-{shape}", title_of(shape), rows, [*targets(took), exactness])
+    title = f"The loss, forward and backward: {shape.in_words()}"
+    report.add(f"throughput-{shape}", title, rows, [*targets(shape, took), exactness])
 
 
-def title_of(shape):
-    title = f"Forward and backward: {shape.tokens:,} tokens, H {shape.width:,}, V {shape.vocab:,}"
-    if shape.softcap:
-        title += ", soft cap"
-    if shape.entropy_coef:
-        title += ", entropy bonus"
-    return title
+def wanted_speedups(shape):
+    if DEVICE == "cuda":
+        over_peers, over_compiled = 1.2, 1.0
+    elif shape.dtype == torch.bfloat16:
+        over_peers, over_compiled = 1.3, 1.25
+    else:
+        over_peers, over_compiled = 1.15, 1.0
+    return {EAGER: 1.0, EVERY_ROW: 1.0, COMPILED: over_compiled} | dict.fromkeys(PEERS, over_peers)
 
 
-def targets(took):
-    of_floor, over_peers, over_compiled = TARGETS
-    wanted_speedups = {EAGER: 1.0, COMPILED: over_compiled} | dict.fromkeys(PEERS, over_peers)
-    peers = [name for name in wanted_speedups if name in took]
+def targets(shape, took):
+    speedups = wanted_speedups(shape)
+    peers = [name for name in speedups if name in took]
     rows = []
     if FLOOR in took:
-        for name in (FUSED, LOGPROBS):
-            rows.append(target(f"{name} / {FLOOR}", took[name] / took[FLOOR], at_most=of_floor))
+        for name in (FUSED, BUFFER, LOGPROBS):
+            rows.append(target(f"{name} / {FLOOR}", took[name] / took[FLOOR], at_most=OF_FLOOR))
     for name in peers:
-        rows.append(target(f"{name} / ours", took[name] / took[FUSED], at_least=wanted_speedups[name]))
-    if peers:
+        rows.append(target(f"{name} / ours", took[name] / took[FUSED], at_least=speedups[name]))
+    if peers and MASKED in took:
         fastest = min(took[name] for name in peers)
         rows.append(target("fastest peer on every row / ours on 25%", fastest / took[MASKED], at_least=3.5))
     return rows
@@ -197,7 +222,8 @@ def test_memory_is_flat(report, small):
         )
     _, short, long = rows
     growth = target("peak at 40,960 tokens / at 4,096", long["peak MiB"] / short["peak MiB"], at_most=1.25)
-    report.add("memory", f"Peak memory, inputs and gradients aside: H {width:,}, V {vocab:,}", [short, long], [growth])
+    title = f"Peak memory, inputs and gradients aside: H {width:,}, V {vocab:,}, {dtype_name(DTYPE)}"
+    report.add("memory", title, [short, long], [growth])
     assert long["peak MiB"] < 1.25 * budget / MIB
 
 
@@ -213,5 +239,6 @@ def test_profile(report, small):
     kernels = [event for event in profile.key_averages() if event.device_type.name.lower() == DEVICE]
     longest = sorted(kernels, key=attrgetter(spent), reverse=True)[:12]
     rows = [{"kernel": event.key[:60], "calls": event.count, "ms": getattr(event, spent) / 1e3} for event in longest]
-    report.add("profile", f"The fused loss's longest kernels: {problem.shape}", rows)
+    peak = f"a peak of {peak_mib(problem, FUSED, run):,.0f} MiB"
+    report.add("profile", f"The fused loss's longest kernels, at {peak}: {problem.shape.in_words()}", rows)
     assert rows

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from arl_kernels import linear_logprobs
-from benchmarks.meters import interleaved
+from benchmarks.meters import MIB, interleaved, peak_bytes
 from benchmarks.problem import DEVICE, Problem, Shape
 from tests.support import triton_on_cpu
 
@@ -37,8 +37,10 @@ def test_tile_sweep(report, monkeypatch):
     from arl_kernels.backends import gpu
     from arl_kernels.backends.gpu import library_gemm
 
-    problem = Problem(Shape(2048, 2560, 151936) if DEVICE == "cuda" else Shape(128, 64, 512))
-    hidden, weight = (leaf.bfloat16() for leaf in (problem.hidden, problem.weight))
+    sizes = (2048, 2560, 151936) if DEVICE == "cuda" else (128, 64, 512)
+    problem = Problem(Shape(*sizes, torch.bfloat16))
+    hidden = problem.hidden
+    weight = problem.weight
     want, _ = linear_logprobs(hidden.detach(), weight.detach(), problem.labels, backend="torch")
 
     def forward(tile, kind="triton"):
@@ -61,8 +63,16 @@ def test_tile_sweep(report, monkeypatch):
     logits = hidden.new_empty(len(hidden), len(weight))
     runs[BARE] = lambda: torch.mm(hidden.detach(), weight.detach().T, out=logits)
     took = {name: median(times) for name, times in interleaved(runs).items()}
+    peaks = {name: peak_bytes(run) for name, run in runs.items()}
+    peaks[BARE] += logits.nbytes
     rows = [
-        {"tile": name, "ms": 1e3 * took[name], "× bare": took[name] / took[BARE], "error": errors.get(name)}
+        {
+            "tile": name,
+            "ms": 1e3 * took[name],
+            "peak MiB": peaks[name] / MIB,
+            "× bare": took[name] / took[BARE],
+            "error": errors.get(name),
+        }
         for name in sorted(took, key=took.get)
     ]
     report.add("tiles", f"Forward with a kept workspace: {problem.shape}", rows)

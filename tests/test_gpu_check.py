@@ -17,7 +17,7 @@ def test_a_stage_is_rehearsed(tmp_path):
     python("-m", "benchmarks.gpu_check", tmp_path, "--only", "profile")
     assert "| profile | passed |" in (tmp_path / "summary.md").read_text()
     with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
-        assert "gpu-check/profile.txt" in archive.getnames()
+        assert "gpu-check/profile.md" in archive.getnames()
 
 
 @pytest.mark.slow
@@ -34,7 +34,7 @@ def test_a_whole_rehearsal_leaves_one_archive_and_a_page(tmp_path):
     assert "entropy bonus" in page
     with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
         assert archive.extractfile("gpu-check/summary.md").read().decode() == page
-        assert {"gpu-check/tiles.json", "gpu-check/profile.txt"} <= set(archive.getnames())
+        assert {"gpu-check/tiles.json", "gpu-check/profile.md"} <= set(archive.getnames())
         assert str(ROOT) not in archive.extractfile("gpu-check/kernels.log").read().decode()
 
 

@@ -1,8 +1,4 @@
-"""Counts what one loss call, forward and backward, asks of the fake card.
-
-`python -m tests.support.fake_gpu LIBRARY tests.support.fake_gpu.loss_counts CASES` takes a JSON list of the keywords
-of `count`, and prints a line of JSON for each.
-"""
+"""Counts what one loss call, forward and backward, asks of the fake card."""
 
 import json
 import sys
@@ -11,8 +7,16 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from arl_kernels import LossConfig, fused_policy_loss
-from tests.support.fake_gpu import device
+from tests.support.fake_gpu import build_library, device
 from tests.support.hardware import H100
+from tests.support.processes import python
+
+
+def counted(folder, cases):
+    """Run `count` on each case, a dict of its keywords, in a process that has the fake card."""
+    script = "-m", "tests.support.fake_gpu", build_library(folder), __name__
+    output = python(*script, json.dumps(cases), CUDA_VISIBLE_DEVICES="").stdout
+    return [json.loads(line) for line in output.splitlines()]
 
 
 def count(memory, kernels, *, tokens, width, vocab, turn=128, dtype="bfloat16", entropy=0.0, scale=1.0, buffer=False):
@@ -26,7 +30,7 @@ def count(memory, kernels, *, tokens, width, vocab, turn=128, dtype="bfloat16", 
     old, advantages = torch.zeros(2, tokens, device="cuda")
     options = {"loss_scale": scale, "weight_grad": torch.empty(vocab, width, device="cuda")} if buffer else {}
     config = LossConfig(objective="gspo", aggregation="seq-mean-token-mean", entropy_coef=entropy)
-    upstream = torch.full((), scale, device="cuda")
+    upstream = None if scale == 1 else torch.full((), scale, device="cuda")
 
     operators = _get_current_dispatch_mode()
     for log in (operators.launches, operators.syncs, kernels):

@@ -66,6 +66,9 @@ class _Tiled(torch.autograd.Function):
         refuse_second_derivative("tree_attention")
         query, key, value, out, lse = ctx.saved_tensors
         grad = with_dense_heads(grad)
+        dtype = query.dtype
+        if not torch.cpu._is_amx_tile_supported():  # without AMX, torch's 16-bit kernel is the slower one
+            grad, query, key, value, out = (states.to(lse.dtype) for states in (grad, query, key, value, out))
         grad_query = lse.new_empty(query.shape)
         grad_key = key.new_empty(key.shape)
         grad_value = value.new_empty(value.shape)
@@ -85,7 +88,7 @@ class _Tiled(torch.autograd.Function):
                 value_total = _added(value_total, value_part, lse.dtype)
             grad_key[keys] = key_total
             grad_value[keys] = value_total
-        return grad_query.to(query.dtype), grad_key, grad_value, None, None
+        return grad_query.to(dtype), grad_key.to(dtype), grad_value.to(dtype), None, None
 
 
 def _own_tokens(keys: slice, tile: Tile) -> int:

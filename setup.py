@@ -38,7 +38,7 @@ def cpu_library(name: str, source: str) -> Extension:
 
 
 # All are optional. Without those for a CPU, arl_kernels warns and uses torch there.
-CPU = [cpu_library("libarl_cpu", "head"), cpu_library("libarl_layers", "layers")]
+CPU = [cpu_library("libarl_cpu", "head"), cpu_library("libarl_cpu_layers", "layers")]
 CUDA = Extension("arl_kernels.libarl_cuda", ["csrc/row_pass.cu"], depends=["csrc/row_pass.cuh"], optional=True)
 
 

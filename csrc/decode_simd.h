@@ -1,4 +1,4 @@
-// The attention of a decoding step, for one instruction set. Its time goes to reading keys and values.
+// The engine's attention, for one instruction set. It reads the KV cache in place.
 #pragma once
 
 #include "elements.h"
@@ -61,48 +61,88 @@ inline float exponentiate(float* scores, int64_t length) {
   return sum_of_lanes(total);
 }
 
-// The query heads that share one key head, for one path. scores is [those heads, pitch].
+// One token's path, for one key head.
 template <class T>
-void attend(const Attention& problem, int64_t path, int64_t kv_head, float* scores) {
+struct Path {
+  const T *keys, *values;  // that head's, in slot 0
+  const int32_t* slots;
+  int64_t length, key_pitch, value_pitch;
+
+  const T* key(int64_t t) const { return keys + slots[least(t, length - 1)] * key_pitch; }
+  const T* value(int64_t t) const { return values + slots[t] * value_pitch; }
+};
+
+constexpr int kMostHeads = LANES == 16 ? 4 : 2;  // that share a reading of the values; half of the registers accumulate
+
+// out [kHeads, value_dim] gets the means of the values under weights [kHeads, pitch].
+template <class T, int kHeads>
+void average_values(const Attention& p, const Path<T> path, float* weights, T* out) {
   constexpr int kSums = 4;
+  const int64_t pitch = p.pitch, value_dim = p.value_dim;
+  float inverse[kHeads];
+  for (int head = 0; head < kHeads; ++head) inverse[head] = 1 / exponentiate(weights + head * pitch, path.length);
+  int64_t k = 0;
+  for (; k + kSums * LANES <= value_dim; k += kSums * LANES) {
+    Floats sum[kHeads][kSums] = {};
+    for (int64_t t = 0; t < path.length; ++t) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kSums; ++i) {
+        const Floats value = read(path.value(t) + k + i * LANES);
+#pragma GCC unroll 4
+        for (int head = 0; head < kHeads; ++head) sum[head][i] += weights[head * pitch + t] * value;
+      }
+    }
+#pragma GCC unroll 4
+    for (int head = 0; head < kHeads; ++head)
+#pragma GCC unroll 4
+      for (int i = 0; i < kSums; ++i) write(out + head * value_dim + k + i * LANES, sum[head][i] * inverse[head]);
+  }
+  for (; k < value_dim; k += LANES) {
+    for (int head = 0; head < kHeads; ++head) {
+      Floats sum = {};
+      for (int64_t t = 0; t < path.length; ++t) sum += weights[head * pitch + t] * read(path.value(t) + k, value_dim - k);
+      write(out + head * value_dim + k, sum * inverse[head], value_dim - k);
+    }
+  }
+}
+
+// The same for any number of heads.
+template <class T, int kHeads = kMostHeads>
+void average_values_of(int64_t heads, const Attention& p, const Path<T>& path, float* weights, T* out) {
+  for (; heads >= kHeads; heads -= kHeads) {
+    average_values<T, kHeads>(p, path, weights, out);
+    weights += kHeads * p.pitch;
+    out += kHeads * p.value_dim;
+  }
+  if constexpr (kHeads > 1) average_values_of<T, kHeads - 1>(heads, p, path, weights, out);
+}
+
+// The query heads that share one key head, for one token. scores is [those heads, pitch].
+template <class T>
+void attend(const Attention& problem, int64_t token, int64_t kv_head, float* scores) {
   const Attention p = problem;
-  const int32_t* slots = p.slots + p.bounds[path];
-  const int64_t length = p.bounds[path + 1] - p.bounds[path], group = p.heads / p.kv_heads;
-  const int64_t first = path * p.heads + kv_head * group;
-  const auto entry = [&](int64_t t) { return slots[least(t, length - 1)] * p.kv_heads + kv_head; };
-  const auto key = [&](int64_t t) { return static_cast<const T*>(p.keys) + entry(t) * p.dim; };
-  const auto value = [&](int64_t t) { return static_cast<const T*>(p.values) + entry(t) * p.value_dim; };
-  for (int64_t t = 0; t < length; t += LANES) {
+  const int32_t start = p.bounds[2 * token], end = p.bounds[2 * token + 1];
+  const Path<T> path{static_cast<const T*>(p.keys) + kv_head * p.dim,
+                     static_cast<const T*>(p.values) + kv_head * p.value_dim,
+                     p.slots + start,
+                     end - start,
+                     p.kv_heads * p.dim,
+                     p.kv_heads * p.value_dim};
+  const int64_t group = p.heads / p.kv_heads, first = token * p.heads + kv_head * group;
+  const bool is_in_cache = token > 0 && p.bounds[2 * token - 2] == start;  // the token before has just read this path
+  for (int64_t t = 0; t < path.length; t += LANES) {
     const T* keys[LANES];
-    for (int lane = 0; lane < LANES; ++lane) {
-      keys[lane] = key(t + lane);
-      prefetch(key(t + lane + LANES), p.dim);
-      prefetch(value(t + lane), p.value_dim);
+    for (int lane = 0; lane < LANES; ++lane) keys[lane] = path.key(t + lane);
+    for (int64_t next = t; !is_in_cache && next < least(t + LANES, path.length); ++next) {
+      prefetch(path.key(next + 2 * LANES), p.dim);
+      prefetch(path.value(next), p.value_dim);
     }
     for (int64_t head = 0; head < group; ++head) {
       const T* query = static_cast<const T*>(p.query) + (first + head) * p.dim;
       write(scores + head * p.pitch + t, p.scale * dots(query, keys, p.dim));
     }
   }
-  for (int64_t head = 0; head < group; ++head) {
-    float* weights = scores + head * p.pitch;
-    T* out = static_cast<T*>(p.out) + (first + head) * p.value_dim;
-    const float inverse = 1 / exponentiate(weights, length);
-    int64_t k = 0;
-    for (; k + kSums * LANES <= p.value_dim; k += kSums * LANES) {
-      Floats sum[kSums] = {};
-      for (int64_t t = 0; t < length; ++t)
-#pragma GCC unroll 4
-        for (int i = 0; i < kSums; ++i) sum[i] += weights[t] * read(value(t) + k + i * LANES);
-#pragma GCC unroll 4
-      for (int i = 0; i < kSums; ++i) write(out + k + i * LANES, sum[i] * inverse);
-    }
-    for (; k < p.value_dim; k += LANES) {
-      Floats sum = {};
-      for (int64_t t = 0; t < length; ++t) sum += weights[t] * read(value(t) + k, p.value_dim - k);
-      write(out + k, sum * inverse, p.value_dim - k);
-    }
-  }
+  average_values_of(group, p, path, scores, static_cast<T*>(p.out) + first * p.value_dim);
 }
 
 }  // namespace

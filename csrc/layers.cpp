@@ -67,8 +67,8 @@ void multiply(const Kernels& kernels, const Product& p, int threads) {
 void attend(const Kernels& kernels, const Attention& p, int threads) {
   const int64_t each = p.heads / p.kv_heads * p.pitch;
   const auto scores = allocate<float>(threads * each);
-  in_parallel(p.paths * p.kv_heads, threads, [&](int64_t job, int thread) {
-    kernels.attend(p, job % p.paths, job / p.paths, &scores[thread * each]);
+  in_parallel(p.tokens * p.kv_heads, threads, [&](int64_t job, int thread) {
+    kernels.attend(p, job % p.tokens, job / p.tokens, &scores[thread * each]);
   });
 }
 

@@ -33,15 +33,15 @@ struct Block {
   bool transposed;  // out's rows are the packed lines, and not the broadcast ones
 };
 
-// The last token of each path attends to the whole path.
+// Each token attends to its path: the slots, in a KV cache, of the tokens up to itself.
 struct Attention {
-  const void* query;      // [paths, heads, dim]
+  const void* query;      // [tokens, heads, dim]
   const void* keys;       // [slots, kv_heads, dim]
   const void* values;     // [slots, kv_heads, value_dim]
-  void* out;              // [paths, heads, value_dim]
-  const int32_t* slots;   // the paths, one after another
-  const int32_t* bounds;  // [paths + 1] offsets into slots
-  int64_t paths, heads, kv_heads, dim, value_dim;
+  void* out;              // [tokens, heads, value_dim]
+  const int32_t* slots;   // the paths, which may overlap
+  const int32_t* bounds;  // [tokens, 2] where each path starts and ends in slots
+  int64_t tokens, heads, kv_heads, dim, value_dim;
   int64_t pitch;          // the longest path, rounded up to kMostLanes
   float scale;
 };
@@ -80,7 +80,7 @@ struct Kernels {
   int64_t element_bytes;
   void (*pack)(const Matrix&, int64_t depth, uint32_t* panels);
   void (*multiply)(const Block&, const uint32_t* panels, uint32_t* spare_panel);
-  void (*attend)(const Attention&, int64_t path, int64_t kv_head, float* scores);
+  void (*attend)(const Attention&, int64_t token, int64_t kv_head, float* scores);
   void (*norm)(const Norm&, int64_t row_begin, int64_t row_end);
   void (*gate)(const Gate&, int64_t row_begin, int64_t row_end);
   void (*rotate)(const Rotation&, int64_t row_begin, int64_t row_end);

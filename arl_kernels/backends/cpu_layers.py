@@ -6,10 +6,10 @@ They take no part in autograd, and are no part of the public API.
 from __future__ import annotations
 
 import ctypes
+import warnings
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from arl_kernels.backends import cpu
 from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.sizes import round_up
 
-LIBRARY = cpu.LIBRARY.with_name("libarl_layers.so")
+LIBRARY = cpu.LIBRARY.with_name("libarl_cpu_layers.so")
 FEW_ROWS = 64  # a library's GEMM first repacks the weight, which pays only with more rows than this
 _MOST_LANES = 16  # kMostLanes
 _BAND_ROWS = 64  # kBandRows
@@ -39,7 +39,7 @@ class _Product(ctypes.Structure):
 class _Attention(ctypes.Structure):
     _fields_ = (
         *pointer_fields("query", "keys", "values", "out", "slots", "bounds"),
-        *int64_fields("paths", "heads", "kv_heads", "dim", "value_dim", "pitch"),
+        *int64_fields("tokens", "heads", "kv_heads", "dim", "value_dim", "pitch"),
         ("scale", ctypes.c_float),
     )
 
@@ -77,6 +77,10 @@ def _library() -> ctypes.CDLL:
 def kernels_for(dtype: torch.dtype) -> Kernels | None:
     """The selected build's kernels. Every build has them for float32, and one with bf16 instructions for bfloat16."""
     if not (cpu.LIBRARY.exists() and LIBRARY.exists()):
+        if not torch.cuda.is_available():
+            warnings.warn(
+                f"The model's layers run on torch's slower kernels. arl_kernels: {cpu.NOT_BUILT}", stacklevel=2
+            )
         return None
     selected = cpu.selected_build()
     (name,) = (name for name, build in cpu.runnable_builds().items() if build == selected)
@@ -89,13 +93,19 @@ def kernels_for(dtype: torch.dtype) -> Kernels | None:
 
 
 class Paths:
-    """The sequences of a decoding step. Each is a path: its tokens' slots in a KV cache, which is read in place."""
+    """What the tokens of a pass attend to. A path lists a sequence's slots in a KV cache, which is read in place."""
 
-    def __init__(self, paths: Sequence[array[int]]) -> None:
-        lengths = [len(path) for path in paths]
-        self.slots = array("i", b"".join(paths))
-        self.bounds = array("i", accumulate(lengths, initial=0))
-        self.longest = max(lengths)
+    def __init__(self, runs: Iterable[tuple[array[int], int]]) -> None:
+        """Each run is a path, and how many of its last tokens the pass computes."""
+        self.slots = array("i")
+        self.bounds = array("i")  # for each token, where its own path starts and ends in `slots`
+        self.longest = 0
+        for path, count in runs:
+            start = len(self.slots)
+            self.slots += path
+            self.longest = max(self.longest, len(path))
+            for later_tokens in reversed(range(count)):
+                self.bounds.extend((start, len(self.slots) - later_tokens))
 
 
 class Kernels:
@@ -127,13 +137,13 @@ class Kernels:
             total += left @ right
 
     def attend(self, paths: Paths, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Attend from each path's last token to the whole path.
+        """Attend from each token to its path.
 
-        `query` is [paths, heads, dim], and `keys` and `values` are the cache, [slots, key-value heads, dim].
+        `query` is [tokens, heads, dim], and `keys` and `values` are the cache, [slots, key-value heads, dim].
         """
         count, heads, dim = query.shape
         _, kv_heads, value_dim = values.shape
-        assert count == len(paths.bounds) - 1
+        assert 2 * count == len(paths.bounds)
         query, keys, values = self._dense(query, keys, values)
         out = query.new_empty(count, heads, value_dim)
         slots_address, _ = paths.slots.buffer_info()
@@ -145,7 +155,7 @@ class Kernels:
             out=address(out),
             slots=slots_address,
             bounds=bounds_address,
-            paths=count,
+            tokens=count,
             heads=heads,
             kv_heads=kv_heads,
             dim=dim,

@@ -101,13 +101,17 @@ def test_torch_takes_the_products_that_the_kernel_cannot(kernels):
         kernels.product(right, right)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "value_dim"), [(6, 2, 64, 64), (3, 3, 21, 75), (2, 1, 4, 4)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "value_dim"), [(6, 2, 64, 64), (3, 3, 21, 75), (7, 1, 4, 96), (2, 1, 4, 4)]
+)
 def test_attention_along_paths_matches_float64(kernels, heads, kv_heads, dim, value_dim):
-    paths = [[7], torch.randperm(60)[:33].tolist(), list(range(16))]
-    query = 3 * drawn(kernels, 3, heads, dim)
+    shuffled = torch.randperm(60)[:33].tolist()
+    runs = [(array("i", [7]), 1), (array("i", shuffled), 3), (array("i", range(16)), 1)]
+    paths = [[7], shuffled[:31], shuffled[:32], shuffled, list(range(16))]
+    query = 3 * drawn(kernels, len(paths), heads, dim)
     keys = drawn(kernels, 60, kv_heads, dim)
     values = drawn(kernels, 60, kv_heads, value_dim)
-    got = kernels.attend(cpu_layers.Paths([array("i", path) for path in paths]), query, keys, values, None)
+    got = kernels.attend(cpu_layers.Paths(runs), query, keys, values, None)
     for row, path in enumerate(paths):
         inputs = (one.double().transpose(0, 1) for one in (query[row, None], keys[path], values[path]))
         check(got[row], scaled_dot_product_attention(*inputs, enable_gqa=True)[:, 0])

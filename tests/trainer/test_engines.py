@@ -79,7 +79,10 @@ def test_a_small_lora_update_reaches_the_engine_and_the_export_whole(cloned, tmp
         assert relative_error((base + change).bfloat16() - base, change) > 0.3, "a merge in bf16 would have lost it"
 
 
-def test_builtin_is_exact_under_every_limit(tiny_model, monkeypatch):
+@pytest.mark.parametrize("on_torch", [False, True])
+def test_builtin_is_exact_under_every_limit(tiny_model, monkeypatch, on_torch):
+    if on_torch:  # as on a GPU
+        monkeypatch.setattr(builtin, "kernels_for", lambda _: None)
     for module, name, value in (
         (builtin, "MAX_RUNNING", 3),
         (builtin, "PASS_TOKENS", 20),

@@ -46,7 +46,7 @@ class PrefixCache:
     """Each distinct prefix's last token has one slot, so a shared prefix is computed and stored once."""
 
     def __init__(self, capacity: int, device: torch.device, kernels: Kernels | None) -> None:
-        """With `kernels`, runs of one token go to the C++ decoding kernel."""
+        """With `kernels`, attention is theirs. Without, it is torch's, on padded buckets."""
         self.capacity = capacity
         self.tokens: list[int] = []  # by slot
         self._device = device
@@ -56,9 +56,8 @@ class PrefixCache:
 
         # The plan of the pass in progress, which every layer follows.
         self._written = torch.empty(0)  # the slot of each of its tokens
-        self._decode_rows = torch.empty(0)  # the tokens that the C++ kernel takes
-        self._decode_paths: Paths | None = None
-        self._buckets: list[_Bucket] = []  # the other tokens
+        self._paths = Paths([])  # for the C++ kernel
+        self._buckets: list[_Bucket] = []  # for torch
 
     def clear(self) -> None:
         self._slots.clear()
@@ -111,38 +110,22 @@ class PrefixCache:
         keys, values = self._storage(layer, key, value)
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
-        if not self._buckets:
-            return self._decode(query, keys, values, scale)
+        if self._kernels is not None:
+            return self._kernels.attend(self._paths, query, keys, values, scale)
 
         out = query.new_empty(*query.shape[:2], value.shape[2])
-        if self._decode_paths is not None:
-            decode_query = query.index_select(0, self._decode_rows)
-            out[self._decode_rows] = self._decode(decode_query, keys, values, scale)
         for bucket in self._buckets:
             rows = bucket.queries.flatten()[bucket.real]
             out[rows] = _attend_bucket(bucket, query, keys, values, scale)
         return out
 
-    def _decode(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        assert self._kernels is not None
-        assert self._decode_paths is not None
-        return self._kernels.attend(self._decode_paths, query, keys, values, scale)
-
     def _plan_attention(self, runs: Sequence[Run]) -> None:
-        """Divide the runs between the C++ kernel and padded buckets."""
+        if self._kernels is not None:
+            self._paths = Paths(runs)
+            return
         starts = np.cumsum([0, *(run.length for run in runs)])
-        decoded = []
-        padded = []
-        for index, run in enumerate(runs):
-            if self._kernels is not None and run.length == 1:
-                decoded.append(index)
-            else:
-                padded.append(index)
-
-        self._decode_rows = torch.from_numpy(starts[decoded])
-        self._decode_paths = Paths([runs[index].path for index in decoded]) if decoded else None
         self._buckets = []
-        for members in _group_by_size(runs, padded):
+        for members in _group_by_size(runs):
             self._buckets.append(self._pad([runs[index] for index in members], starts[members]))
 
     def _storage(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,8 +168,8 @@ def _grown(states: Tensor, size: int) -> Tensor:
     return torch.cat([states, room])
 
 
-def _group_by_size(runs: Sequence[Run], indices: list[int]) -> Iterator[list[int]]:
-    """Group the runs at these indices, so that padding at most doubles a group's work."""
+def _group_by_size(runs: Sequence[Run]) -> Iterator[list[int]]:
+    """Group the runs' indices, so that padding at most doubles a group's work."""
 
     def size(index: int) -> tuple[int, int]:
         return runs[index].length, len(runs[index].path)
@@ -194,7 +177,7 @@ def _group_by_size(runs: Sequence[Run], indices: list[int]) -> Iterator[list[int
     members: list[int] = []
     real_pairs = 0
     most_keys = 0
-    for index in sorted(indices, key=size):
+    for index in sorted(range(len(runs)), key=size):
         queries, keys = size(index)  # in this order, no earlier run has more queries
         gathered = (len(members) + 1) * max(most_keys, keys)
         is_wasteful = gathered * queries > 2 * (real_pairs + queries * keys) + FREE_PAIRS

@@ -91,6 +91,8 @@ class Schedule:
     def kept_storage(self, rows: int) -> Tensor:
         """A workspace for one chunk, which an op returns."""
         lines, used, pitch = self.backend.workspace_shape(self.head, rows)
+        if lines * pitch == 0:  # a shard of padding must follow the others' schedule, and empty means not kept
+            return self.head.weight.new_zeros(1, dtype=self.head.workspace_dtype)
         storage = self.backend.keep(lines * pitch, self.head.workspace_dtype, self.device)
         storage.view(lines, pitch)[:, used:] = 0  # the same inputs must give the same bits
         return storage

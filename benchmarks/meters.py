@@ -50,6 +50,10 @@ def peak_bytes(function):
         before = torch.cuda.memory_allocated()
         function()
         return torch.cuda.max_memory_allocated() - before
+    return host_peak_bytes(function)
+
+
+def host_peak_bytes(function):
     peaks = []
     with peak_above(peaks):
         function()
@@ -72,7 +76,10 @@ def reset_peak():
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def status_bytes(key):
-    status = Path("/proc/self/status").read_text()
-    kibibytes = re.search(rf"{key}:\s*(\d+)", status)[1]
+def status_bytes(key, process="self"):
+    status = Path(f"/proc/{process}/status").read_text()
+    match = re.search(rf"{key}:\s*(\d+)", status)
+    if match is None:
+        raise ProcessLookupError(f"Process {process} has no {key}, so it has exited.")
+    kibibytes = match[1]
     return 1024 * int(kibibytes)

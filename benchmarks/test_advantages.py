@@ -13,6 +13,7 @@ from arl_trainer.algorithms.filters import dynamic_filter, variance_filter
 from arl_trainer.algorithms.strata import farthest_point
 from arl_trainer.config.algorithm import GROUP_ESTIMATORS, TOKEN_ESTIMATORS, AlgorithmConfig
 from arl_trainer.core.records import Passes, Scores
+from benchmarks.meters import MIB, host_peak_bytes
 from benchmarks.report import target
 from tests.support.records import batch_of, trajectory, turn, whole_shard
 
@@ -65,7 +66,11 @@ def milliseconds(job):
 def test_advantages(report, small):
     turns = 800 if small else 100_000
     short, whole = ({name: milliseconds(job) for name, job in jobs(count)} for count in (turns // 10, turns))
-    rows = [{"stage": name, "ms": whole[name], "against a tenth": whole[name] / short[name]} for name in whole]
+    peaks = {name: host_peak_bytes(job) / MIB for name, job in jobs(turns)}
+    rows = [
+        {"stage": name, "ms": whole[name], "peak MiB": peaks[name], "against a tenth": whole[name] / short[name]}
+        for name in whole
+    ]
     filters = max(whole[name] for name in ("dynamic filter", "variance filter", "farthest-point"))
     targets = [
         target("slowest estimator and filter, in seconds", (max(whole.values()) + filters) / 1e3, at_most=1.0),

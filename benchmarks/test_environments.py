@@ -13,6 +13,8 @@ import pytest
 
 from arl_envs import make
 from arl_envs.registry import BUILTIN
+from benchmarks.meters import MIB, host_peak_bytes
+from benchmarks.process_memory import family_peak
 from benchmarks.report import target
 from tests.support.cases import DATA, needs_data
 
@@ -23,7 +25,6 @@ FOLDERS = {"alfworld": "alfworld", "webshop": "webshop", "math": "math", "swegym
 TOOL_CALLS = {"math": "```python\nprint(6 * 7)\n```", "swegym": "shell ls"}
 NAMES = [pytest.param(name, marks=needs_data) if name in FOLDERS else name for name in BUILTIN]
 GROUP = 8
-MIB = 2**20
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -72,7 +73,7 @@ def script(name, env):
 def test_speed(name, report, small):
     """Wall time, as some of the work is in child processes. What a task builds on disk is built before the timing."""
     times = {"reset, new task": [], "reset, same task": [], "step": []}
-    with build(name) as env:
+    with build(name) as env, family_peak(with_this_process=True) as peak:
         scripts = {}
         for seed in range(2 if small else 4):
             env.reset(seed=seed)
@@ -85,10 +86,12 @@ def test_speed(name, report, small):
                 times["reset, same task"].append(timed(env.reset, seed=seed))
                 times["step"] += [timed(env.step, action) for action in actions]
     rows = [
-        {"call": call, "ms": 1e3 * median(took), "a second": 1 / median(took), "calls": len(took)}
+        {"call": call, "ms": 1e3 * median(took), "a second": 1 / median(took), "calls": len(took), **peak}
         for call, took in times.items()
     ]
-    report.add(f"environments-speed-{name}", f"{name}: the median call", rows)
+    report.add(
+        f"environments-speed-{name}", f"{name}: the median call, and the peak of all calls, pytest's included", rows
+    )
 
 
 @needs_data
@@ -120,9 +123,14 @@ def test_alfworld_group(report, small, monkeypatch):
         for seed in seeds:
             our_times.append(timed(through_ours, seed))
             their_times.append(timed(through_the_package, seed))
+        our_peak = host_peak_bytes(lambda: through_ours(0)) / MIB
+        their_peak = host_peak_bytes(lambda: through_the_package(0)) / MIB
     fast = mean(our_times)
     slow = mean(their_times)
-    rows = [{"loader": "arl_envs", "ms": 1e3 * fast}, {"loader": "the package's", "ms": 1e3 * slow}]
+    rows = [
+        {"loader": "arl_envs", "ms": 1e3 * fast, "peak MiB": our_peak},
+        {"loader": "the package's", "ms": 1e3 * slow, "peak MiB": their_peak},
+    ]
     title = f"alfworld: {GROUP} resets of a new game in one process, the mean of {len(seeds)} games"
     report.add("environments-group", title, rows, [target("the package's / ours", slow / fast, at_least=3)])
 

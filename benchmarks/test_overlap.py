@@ -7,6 +7,7 @@ from statistics import median
 import pytest
 import torch
 
+from benchmarks.process_memory import family_peak
 from benchmarks.report import target
 
 pytestmark = [
@@ -75,9 +76,12 @@ def test_overlap(report, small, tmp_path):
     settings = SETTINGS | {"rollout__max_tokens": 16 if small else 64, "run__steps": WARM_UP + (1 if small else 5)}
     learner_core, server_core = sorted(os.sched_getaffinity(0))[:2]
     server = vllm_server(model, launcher=("taskset", "--cpu-list", server_core), OMP_NUM_THREADS="1")
+    peaks = {}
 
     def served(name, **changes):
-        history = metrics(train(model, tmp_path / name, **settings | {"rollout__urls": url} | changes), timings=True)
+        with family_peak(with_this_process=True) as peaks[name]:
+            folder = train(model, tmp_path / name, **settings | {"rollout__urls": url} | changes)
+        history = metrics(folder, timings=True)
         assert history[-1]["policy_lag"] == changes["rollout__lag"]
         assert history[-1]["logprob_gap"] < 1e-4
         return history
@@ -88,9 +92,16 @@ def test_overlap(report, small, tmp_path):
             # As many passes as make learning last as long as playing.
             settings["algorithm__epochs"] = max(2, round((trial["play"] - trial["measure"]) / (trial["update"] / 4)))
             in_turn, ahead = (timings(served(f"lag{lag}", rollout__lag=lag)) for lag in (0, 1))
-        python("tests/cpu_launch.py", "quickstart", *flags(model, tmp_path / "own", **settings), OMP_NUM_THREADS="1")
+        with family_peak(with_this_process=False) as peaks["own"]:
+            python(
+                "tests/cpu_launch.py", "quickstart", *flags(model, tmp_path / "own", **settings), OMP_NUM_THREADS="1"
+            )
     colocated = timings(metrics(tmp_path / "own", timings=True))
 
-    rows = [row("colocated", 1, colocated), row("server, lag 0", 2, in_turn), row("server, lag 1", 2, ahead)]
+    rows = [
+        row("colocated", 1, colocated) | peaks["own"],
+        row("server, lag 0", 2, in_turn) | peaks["lag0"],
+        row("server, lag 1", 2, ahead) | peaks["lag1"],
+    ]
     title = f"The median step of a tiny model: 8 episodes, and {settings['algorithm__epochs']} passes over them"
     report.add("overlap", title, rows, [target("lag 0 / lag 1", in_turn["step"] / ahead["step"], at_least=1.5)])

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from benchmarks.process_memory import family_peak
 from benchmarks.report import target
 from tests.support.run_folders import episode, finding, noisy_metrics, turn, write_episodes, write_run
 
@@ -44,11 +45,12 @@ def test_report(report, small, shape):
         write_long_run(folder := Path(scratch) / "run", steps, *SHAPES[shape])
         stored = sum(path.stat().st_size for path in folder.rglob("*.jsonl"))
         before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-        subprocess.run([sys.executable, "-m", "arl_trainer", "report", str(folder)], check=True)
+        with family_peak(with_this_process=False) as peak:
+            subprocess.run([sys.executable, "-m", "arl_trainer", "report", str(folder)], check=True)
         wall, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
         size = (folder / "report.html").stat().st_size / 1e6
     cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    row = {"run": shape, "records MB": stored / 1e6, "ms": 1e3 * wall, "CPU s": cpu, "page MB": size}
+    row = {"run": shape, "records MB": stored / 1e6, "ms": 1e3 * wall, **peak, "CPU s": cpu, "page MB": size}
     targets = [target("seconds / 10", wall / 10, at_most=1), target("MB / 10", size / 10, at_most=1)]
     title = f"arl report, with start-up, on {steps:,} steps and {steps * EPISODES_PER_STEP:,} training episodes"
     report.add(f"report_{shape.split()[0]}", title, [row], targets)

@@ -77,7 +77,7 @@ def test_a_smoke_test_reports_what_ran_and_leaves_nothing(cloned, tmp_path, caps
     main(["train", "quickstart", "--smoke", *flags(cloned, tmp_path / "run", run__steps=50)])
     log, _, report = capsys.readouterr().out.partition("Smoke test, step 2")
     assert "Resuming after step 1." in log
-    assert re.search(r"attention +\w+\n +FP8 +off", report)
+    assert re.search(r"attention +cpu\n +layers +torch\n +FP8 +off", report)
     assert float(re.search(r"logprob_gap +([^,]+),", report)[1]) < 1e-4
     assert re.search(r"first clip +0\.0%", report)
     assert len(re.findall(r" [1-9][\d,]* tokens a second", report)) == 2

@@ -81,6 +81,7 @@ CHANGES = [
     ("sft.best_of", 2, {"sft.source": "self", "sft.episodes": 32}),
     ("sft.min_return", 0, {"sft.source": "self", "sft.best_of": 4, "sft.episodes": 32}),
     ("algorithm.minibatch_size", 5, {}),
+    ("algorithm.whole_groups", False, {"algorithm.minibatches": 2}),
     ("algorithm.length_penalty", 5, {"algorithm.length_buffer": 2}),
     ("algorithm.length_buffer", 1, {"algorithm.length_buffer": 2, "algorithm.length_penalty": 5}),
     ("algorithm.keep_fraction", 0.5, {"algorithm.filter": "variance"}),

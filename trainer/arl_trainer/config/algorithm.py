@@ -112,6 +112,8 @@ class AlgorithmConfig(Section):
     """Optimizer steps for each pass over a batch. All after a batch's first are off-policy."""
     minibatch_size: Whole
     """Above 0 it replaces minibatches: the most turns in each, or episodes if rollout.context is history."""
+    whole_groups: bool
+    """Keep a group in one minibatch, so that its prompt is computed once. Otherwise its turns are dealt at random."""
     epochs: Annotated[Count, Field(le=1000)]
     """Passes over each batch (PPO epochs)."""
 

@@ -48,6 +48,7 @@ _COMMON: dict[str, Any] = {
     "keep_fraction": 0.25,
     "minibatches": 4,
     "minibatch_size": 0,
+    "whole_groups": True,
     "epochs": 1,
 }
 

@@ -30,6 +30,8 @@ def migrate(raw: Raw, version: int) -> None:
     """Bring the settings of an older format up to date, in place."""
     if version == 1:
         raw["rollout"].setdefault("keep_task", False)
+    if version <= 2:
+        raw["algorithm"].setdefault("whole_groups", False)
 
 
 def run_folder_of(file: Path) -> Path | None:

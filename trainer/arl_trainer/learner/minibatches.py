@@ -16,7 +16,7 @@ def choose_minibatches(units: Labels, groups: Labels, algorithm: AlgorithmConfig
     A group stays whole too where there are enough, since its prompt is computed once for each minibatch that has it.
     """
     count = algorithm.minibatch_count(int(units.max()) + 1)
-    if groups.max() + 1 < count:
+    if not algorithm.whole_groups or groups.max() + 1 < count:
         return _shuffled(units, seed) % count
 
     _, first_turns = np.unique(units, return_index=True)

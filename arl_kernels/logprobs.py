@@ -139,9 +139,7 @@ def _gradients(*args: Any, weight_grad: Tensor | None = None) -> tuple[Tensor, .
     if len(storage) > 0:
         schedule.backpropagate_chunk(schedule.gather(rows), stats, storage, upstream, grads, kept=True)
     else:
-        with schedule.lent_storage(len(rows)) as storage:
-            schedule.recompute(rows, stats, storage, upstream, grads)
-        del storage  # the rounding below takes its room
+        schedule.recompute(rows, stats, schedule.new_storage(len(rows)), upstream, grads)
     grad_hidden, grad_weight, _, grad_bias = grads.finish()
     return grad_hidden, grad_weight, grad_bias
 

@@ -1,7 +1,6 @@
 """Walks a call's scored rows in chunks that fit the workspace."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -83,17 +82,17 @@ class Schedule:
             return rows - rows % tile_rows
         return max(1, rows)
 
-    def lent_storage(self, rows: int) -> AbstractContextManager[Tensor]:
+    def new_storage(self, rows: int) -> Tensor:
         """A workspace for chunks of this many rows, up to the budget."""
         lines, _, pitch = self.backend.workspace_shape(self.head, min(rows, self.chunk_rows))
-        return self.backend.lend(lines * pitch, self.head.workspace_dtype, self.device)
+        return self.backend.new_workspace(lines * pitch, self.head.workspace_dtype, self.device)
 
     def kept_storage(self, rows: int) -> Tensor:
         """A workspace for one chunk, which an op returns."""
         lines, used, pitch = self.backend.workspace_shape(self.head, rows)
         if lines * pitch == 0:  # a shard of padding must follow the others' schedule, and empty means not kept
             return self.head.weight.new_zeros(1, dtype=self.head.workspace_dtype)
-        storage = self.backend.keep(lines * pitch, self.head.workspace_dtype, self.device)
+        storage = self.backend.new_workspace(lines * pitch, self.head.workspace_dtype, self.device)
         storage.view(lines, pitch)[:, used:] = 0  # the same inputs must give the same bits
         return storage
 
@@ -137,9 +136,9 @@ class Schedule:
         weight = self.call.weight
         is_final = dtype == weight.dtype == self.head.workspace_dtype and (one_chunk or dtype == torch.float32)
         if is_final:
-            return [self.backend.empty(weight.shape, dtype, self.device)]
+            return [self.backend.new_gradient(weight.shape, dtype, self.device)]
         vocab, width = weight.shape
-        return [self.backend.empty((rows, width), torch.float32, self.device) for rows in halves_of(vocab)]
+        return [self.backend.new_gradient((rows, width), torch.float32, self.device) for rows in halves_of(vocab)]
 
     def backpropagate_chunk(
         self, chunk: Chunk, stats: Tensor, storage: Tensor, upstream: Upstream, into: Gradients, *, kept: bool = False

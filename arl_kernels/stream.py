@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -52,8 +51,8 @@ class Stream:
         grads = schedule.new_gradients(wanted, saved_dtype(schedule.call), len(self._rows), weight_grad)
         needs_gradients = any(wanted) or weight_grad is not None
         longest = max((turns.span.stop - turns.span.start for turns in self._turns), default=0)
-        with schedule.lent_storage(longest) if needs_gradients else nullcontext() as storage:
-            sums = [self._take(turns, storage, grads) for turns in self._turns]
+        storage = schedule.new_storage(longest) if needs_gradients else None
+        sums = [self._take(turns, storage, grads) for turns in self._turns]
         del storage  # the rounding below takes its room
 
         loss, totals = self._plan.finish(torch.cat(sums) if sums else self._stats.new_zeros(0, NUM_SUMS))

@@ -47,8 +47,3 @@ def report(request):
 @pytest.fixture
 def small(request):
     return request.config.getoption("small")
-
-
-@pytest.fixture
-def repeats(request):
-    return request.config.getoption("repeats")

@@ -200,15 +200,18 @@ def verl(problem):
 PEERS = {"Liger": ("liger-kernel", liger), "TRL": ("trl", trl), "verl": ("verl", verl)}
 
 
-def contenders(problem):
+def contenders(problem, *, peers):
     """Those that can run this problem here, by name."""
     chosen = {FUSED: fused, BUFFER: into_a_buffer, LOGPROBS: ours}
     has_observations = problem.shape.actions < problem.shape.tokens
     if not has_observations:
         chosen[MASKED] = masked
-    chosen |= {FLOOR: floor, EAGER: eager, COMPILED: compiled}
+    chosen |= {FLOOR: floor, EAGER: eager}
     if has_observations:
         chosen[EVERY_ROW] = every_row
+    if not peers:
+        return chosen
+    chosen[COMPILED] = compiled
     for name, (distribution, build) in PEERS.items():
         lacks_the_cap = problem.shape.softcap and name in ("Liger", "verl")
         if installed(distribution) and not lacks_the_cap:

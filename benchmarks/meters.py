@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from arl_kernels.backends.cpu import release_workspace
+from arl_kernels.backends.cpu import release_spares
 from benchmarks.problem import DEVICE
 
 REPEATS = 7
@@ -63,7 +63,7 @@ def host_peak_bytes(function):
 @contextmanager
 def peak_above(peaks):
     """Appends how far the resident set rose within the block."""
-    release_workspace()  # or the loss would reuse memory that counts as in use before
+    release_spares()  # or the loss would reuse memory that counts as in use before
     ctypes.CDLL(None).malloc_trim(0)
     reset_peak()
     before = status_bytes("VmRSS")

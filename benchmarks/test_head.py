@@ -127,12 +127,13 @@ def peak_mib(problem, name, run):
     return peak_bytes(one_pass) / MIB
 
 
-def test_throughput(shape, report, small, repeats):
+def test_throughput(shape, report, small, pytestconfig):
     problem = problem_for(shape, small)
     shape = problem.shape
+    repeats = pytestconfig.getoption("--repeats")
     runs = {}
     details = {}
-    for name, build in contenders(problem).items():
+    for name, build in contenders(problem, peers=not pytestconfig.getoption("--no-peers")).items():
         try:
             runs[name], details[name] = fastest_setting(problem, name, build(problem))
         except Exception as error:  # a peer that fails, or runs out of memory, must not cost the other figures

@@ -3,10 +3,7 @@
 import ctypes
 import os
 import platform
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -14,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from arl_kernels.backends.plain import Backend
+from arl_kernels.backends.spare import Spare
 from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.gradients import Gradients
 from arl_kernels.records import Chunk, Head, RowGradients, RowPass
@@ -27,9 +25,6 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # the library knows ea
 _OUT_OF_MEMORY = "arl_kernels ran out of memory. Pass a smaller workspace_bytes."
 _ROW_ALIGN = 64
 _PITCH_SKEW = 32  # keeps the workspace's pitch off a power of two, where every column would fall in one cache set
-
-# The last call's workspace. torch has no caching allocator on a CPU, and fresh pages can cost as much as a GEMM.
-_spare: deque[Tensor] = deque(maxlen=1)
 
 
 class _Problem(ctypes.Structure):
@@ -94,17 +89,18 @@ def _workspace_pitch(rows: int) -> int:
     return round_up(rows, _ROW_ALIGN) + _PITCH_SKEW
 
 
-def release_workspace() -> None:
-    """Free the workspace that is held for the next call."""
-    _spare.clear()
+def _offer_pages(buffer: Tensor) -> None:
+    _library().arl_offer_pages(buffer.data_ptr(), buffer.nbytes)
 
 
-def _take_spare(size: int, dtype: torch.dtype) -> Tensor | None:
-    try:
-        spare = _spare.pop()  # atomic, so no two threads get it
-    except IndexError:
-        return None
-    return spare if spare.dtype == dtype and len(spare) >= size else None
+_spare_workspace = Spare(_offer_pages, exact=False)
+_spare_gradient = Spare(_offer_pages, exact=True)  # a gradient lives long, and must not pin a larger buffer
+
+
+def release_spares() -> None:
+    """Free the workspace and the weight's gradient that are held for the next call."""
+    _spare_workspace.release()
+    _spare_gradient.release()
 
 
 def library_gemms_win(dtype: torch.dtype) -> bool:
@@ -129,19 +125,11 @@ class CpuBackend(Backend):
         _library().arl_prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
         return buffer
 
-    @contextmanager
-    def lend(self, size: int, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
-        storage = _take_spare(size, dtype)
-        if storage is None:
-            with torch.inference_mode(False):  # a later call may be outside it
-                storage = self.empty((size,), dtype, device)
-        yield storage
-        _library().arl_offer_pages(storage.data_ptr(), storage.nbytes)
-        _spare.append(storage)
+    def new_workspace(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return _spare_workspace.take((size,), dtype, partial(self.empty, device=device))
 
-    def keep(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        release_workspace()  # so that the two do not add up
-        return super().keep(size, dtype, device)
+    def new_gradient(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return _spare_gradient.take(shape, dtype, partial(self.empty, device=device))
 
     def workspace_shape(self, head: Head, rows: int) -> tuple[int, int, int]:
         return len(head.weight), rows, _workspace_pitch(rows)

@@ -3,9 +3,6 @@
 The letters are those of docs/kernels.md: z is a final logit, d = z - ref, and e = exp(d).
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -50,14 +47,12 @@ class Backend:
         """Allocate a large buffer."""
         return torch.empty(shape, dtype=dtype, device=device)
 
-    @contextmanager
-    def lend(self, size: int, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
-        """Flat storage of at least this size, for a workspace that does not outlive the block."""
-        yield self.empty((size,), dtype, device)
-
-    def keep(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Flat storage for a workspace that waits for a backward pass."""
+    def new_workspace(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.empty((size,), dtype, device)
+
+    def new_gradient(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """For the weight, or a part of it."""
+        return self.empty(shape, dtype, device)
 
     def rows_within(self, budget: int, weight: Tensor, *, kept: bool) -> int:
         """How many rows' working memory fits in this many bytes."""

@@ -3,7 +3,6 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from arl_kernels.backends.cpu import release_workspace
 from arl_kernels.backends.plain import Backend
 from tests.support.triton_on_cpu import pretend_card
 
@@ -21,7 +20,6 @@ def nan_buffers(monkeypatch):
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
     monkeypatch.setattr(Backend, "empty", full_of_nan)
-    release_workspace()
     torch.manual_seed(0)
 
 

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from arl_kernels import LossConfig, backends, fused_policy_loss, linear_logprobs
-from arl_kernels.backends import cpu, plain
+from arl_kernels.backends import cpu, plain, spare
 from tests.support.cases import ROOT
-from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs
+from tests.support.reference import assert_gradients_match, exact_logprobs, head_inputs, relative_error
 
 REAL_BUILDS = list(cpu.runnable_builds()) if cpu.LIBRARY.exists() else []
 
@@ -84,7 +84,6 @@ def test_a_scaled_loss_stays_within_the_documented_memory(dtype, rows, fused):
     budget = 2 << 20
     hidden, weight, labels = head_inputs(rows, 1024, 2048, dtype)
     arguments = None, torch.ones(rows), torch.arange(0, rows + 1, 8), LossConfig(entropy_coef=0.1)
-    cpu.release_workspace()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         if fused:
             loss, _ = fused_policy_loss(hidden, weight, labels, *arguments, workspace_bytes=budget)
@@ -96,6 +95,24 @@ def test_a_scaled_loss_stays_within_the_documented_memory(dtype, rows, fused):
     peak = max(accumulate(event.nbytes() for event in allocations))
     assert weight.nbytes < peak < budget + 4 * weight.numel() + 6 * hidden.numel()
     assert weight.grad.untyped_storage().nbytes() == weight.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_buffer_is_reused_only_once_it_is_dropped(monkeypatch, dtype):
+    monkeypatch.setattr(spare, "SMALLEST_BYTES", 1)
+    hidden, weight, labels = head_inputs(40, 16, 300, dtype)
+    losses = [linear_logprobs(hidden, weight, labels.roll(shift))[0].sum() for shift in (0, 1)]  # two kept workspaces
+    first, second = (torch.autograd.grad(loss, weight)[0] for loss in losses)
+    for shift, gradient in enumerate((first, second)):
+        (want,) = torch.autograd.grad(exact_logprobs(hidden, weight, labels.roll(shift))[0].sum(), weight)
+        assert relative_error(gradient, want) < 5e-3
+
+    dropped = first.data_ptr()
+    del first
+    occupant = torch.empty_like(weight)  # it would get the memory, had that been freed
+    fused_policy_loss(hidden, weight, labels, None, torch.ones(40), torch.tensor([0, 40]), LossConfig())[0].backward()
+    assert weight.grad.data_ptr() == dropped != occupant.data_ptr()
+    cpu.release_spares()
 
 
 def test_results_do_not_depend_on_threads_or_neighbours(monkeypatch):

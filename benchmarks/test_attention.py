@@ -11,13 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from arl_kernels import plan_tree, tree_attention
-from benchmarks.meters import interleaved, peak_bytes
+from benchmarks.meters import MIB, interleaved, peak_bytes
 from benchmarks.problem import DEVICE, KIND
 from benchmarks.report import target
 from tests.kernels.attention.forests import forest, group
 from tests.support.reference import relative_error
 
-MIB = 2**20
 TRITON = "arl, triton"
 FLEX = "arl, flex"
 CPU = "arl, cpu"
@@ -150,7 +149,7 @@ def targets_of(name, times, peer):
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention(heads, dtype, name, report, small):
+def test_attention(heads, dtype, name, report, small, repeats):
     workload = (SMALL_WORKLOADS if small else WORKLOADS)[name]
     torch.manual_seed(0)
     length = len(workload.ends())
@@ -171,7 +170,7 @@ def test_attention(heads, dtype, name, report, small):
             refusals.append({"contender": contender, "fails with": str(error).splitlines()[0][:60]})
 
     runs = ours | peers
-    samples = interleaved(runs)
+    samples = interleaved(runs, repeats)
     times = {contender: median(seconds) for contender, seconds in samples.items()}
     rows = [
         {

@@ -14,6 +14,7 @@ from arl_kernels.ops import refuse_second_derivative
 
 # Finite, since with -inf torch reports a log-sum-exp of 0 for a query that sees none of a tile's keys.
 HIDDEN = np.float32(-1e30)
+NARROW_KEYS = 128  # in the mean strip
 
 # scaled_dot_product_attention's own CPU kernels. It does not return the log-sum-exp, nor take one back.
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -67,7 +68,7 @@ class _Tiled(torch.autograd.Function):
         query, key, value, out, lse = ctx.saved_tensors
         grad = with_dense_heads(grad)
         dtype = query.dtype
-        if not torch.cpu._is_amx_tile_supported():  # without AMX, torch's 16-bit kernel is the slower one
+        if _backward_is_faster_in_float32(ctx.plan):
             grad, query, key, value, out = (states.to(lse.dtype) for states in (grad, query, key, value, out))
         grad_query = lse.new_empty(query.shape)
         grad_key = key.new_empty(key.shape)
@@ -89,6 +90,12 @@ class _Tiled(torch.autograd.Function):
             grad_key[keys] = key_total
             grad_value[keys] = value_total
         return grad_query.to(dtype), grad_key.to(dtype), grad_value.to(dtype), None, None
+
+
+def _backward_is_faster_in_float32(plan: TreePlan) -> bool:
+    """Without AMX, torch's 16-bit kernel takes up to twice as long on narrow strips, and less on wide ones."""
+    is_narrow = len(plan) < NARROW_KEYS * len(plan.table(strips_of))
+    return is_narrow and not torch.cpu._is_amx_tile_supported()
 
 
 def _own_tokens(keys: slice, tile: Tile) -> int:

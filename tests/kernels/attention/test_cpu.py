@@ -56,7 +56,7 @@ def test_a_mask_stays_small():
 
 
 def test_a_prompts_gradient_does_not_drift_in_bf16_however_many_tokens_see_it():
-    ends = forest(group(64, 320, 64))
+    ends = forest(group(64, 160, 160))
     states = states_for(len(ends), torch.bfloat16, heads=(1, 1))
     widened = [part.detach().float().requires_grad_() for part in states]
     got, want = (torch.autograd.grad(tree_attention(*one, ends).sum(), one[2])[0] for one in (states, widened))

@@ -1,5 +1,6 @@
 """Runs `arl train` for a small step, which is not measured, and then for the step that is."""
 
+import math
 import sys
 import tempfile
 from collections import Counter
@@ -10,17 +11,20 @@ from pathlib import Path
 from arl_envs.game import TextGame
 from arl_trainer import cli
 from arl_trainer.engines import builtin
+from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.packing import Layout
 from arl_trainer.runs.run import Run
 from benchmarks.meters import peak_above
 from benchmarks.whole_step.work import GROUP, LR, REPLY_TOKENS, SYSTEM, Meter, Script, Work
+from tests.support import megatron_on_cpu
 from tests.support.records import built, packed_alone, turn
 
 WORK = Work.from_arguments()
-SCRIPT, STARTED = Script(WORK), Counter()
+SCRIPT = Script(WORK)
+STARTED = Counter()
 CONFIG = f"""
 run = {{ steps = 3 }}
-model = {{ dtype = "float32" }}
+model = {{ dtype = "{WORK.dtype}" }}
 env = {{ name = "__main__:Replay", max_turns = {WORK.turns} }}
 learner = {{ lr = {LR}, weight_decay = 0 }}
 eval = {{ episodes = 1, split = "train" }}
@@ -36,7 +40,7 @@ system = "{SYSTEM}"
 [algorithm]
 preset = "grpo"
 aggregation = "token-mean"
-minibatches = 1
+minibatches = {WORK.updates}
 kl_coef = 0
 """
 
@@ -63,14 +67,18 @@ class Watch:
     """Makes every reply run to its full length, and reads the loop's phases."""
 
     def __init__(self):
-        self.meter, self.learner_bytes, self._prompts = Meter(), [], {}
-        engine = builtin.BuiltinEngine
-        for owner, name in ((engine, "submit"), (engine, "poll"), (Run, "phase"), (Run, "log_step")):
-            self._wrap(owner, name)
+        self.meter = Meter()
+        self.learner_bytes = []
+        self._prompts = {}
+        self._wrap(builtin.BuiltinEngine, "submit")
+        self._wrap(builtin.BuiltinEngine, "poll")
+        self._wrap(Learner, "update")
+        self._wrap(Run, "phase")
+        self._wrap(Run, "log_step")
 
     def _wrap(self, owner, name):
         real = getattr(owner, name)
-        setattr(owner, name, lambda *arguments: getattr(self, name)(real, *arguments))
+        setattr(owner, name, lambda *arguments, **options: getattr(self, name)(real, *arguments, **options))
 
     def submit(self, real, engine, request):
         self._prompts[request.key] = tuple(request.prompt.tolist())
@@ -80,6 +88,11 @@ class Watch:
         done = real(engine)
         self.meter.replies += [(self._prompts[key], reply.tokens) for key, reply in done.items()]
         return done
+
+    def update(self, real, *arguments, **options):
+        stats = real(*arguments, **options)
+        self.meter.updates += sum(0 < norm < math.inf for norm in stats.grad_norms)
+        return stats
 
     @contextmanager
     def phase(self, real, run, name):
@@ -93,7 +106,8 @@ class Watch:
     def log_step(self, real, run, step, parts):
         real(run, step, parts)
         if step == 1:
-            SCRIPT.warm, self.meter = True, Meter()
+            SCRIPT.warm = True
+            self.meter = Meter()
         elif step == 2:
             self.meter.report(**self._sizes() if self.learner_bytes else {})
             raise SystemExit  # before the evaluation and the checkpoint that end a run
@@ -108,6 +122,8 @@ class Watch:
 
 
 if __name__ == "__main__":
+    if WORK.settings.get("learner.backend") == "megatron":
+        megatron_on_cpu.install()
     Watch()
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "step.toml")).write_text(CONFIG)

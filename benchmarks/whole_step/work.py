@@ -15,7 +15,12 @@ from benchmarks.meters import reset_peak, status_bytes
 from benchmarks.whole_step.household import game
 
 SYSTEM = "You are in a household, with a task to do. On each turn, reply with one action."
-GROUP, REPLY_TOKENS, PROMPT_TOKENS, LR = 8, 32, 200, 1e-6
+TASKS = 4
+GROUP = 8
+REPLY_TOKENS = 32
+PROMPT_TOKENS = 200
+LR = 1e-6
+FIGURES = ("step s", "rollout s", "learning s", "peak MiB")  # of a report, those that a table shows
 # On one thread, CPU time is the time taken, and other load on the machine does not count.
 CLOCK = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
@@ -25,6 +30,8 @@ class Work:
     model: str
     tasks: int
     turns: int
+    updates: int = 4
+    dtype: str
     settings: dict  # the side's own
 
     @classmethod
@@ -40,14 +47,16 @@ class Script:
         self.chat = Chat(self.tokenizer, {})
         self.warm = False
         self._turns = work.turns
+        self._games = [game(task) for task in range(work.tasks)]
+        self._prompts = [self._cut(" ".join([f"{task}.", *later * 10])) for task, (_, later) in enumerate(self._games)]
 
     def observations(self, task, episode):
         """A game's opening, then its later observations, from another step for each episode of the group."""
         if not self.warm:
             return [f"Task {task}"]
-        opening, later = game(task)
         if self._turns == 1:
-            return [self._cut(" ".join([f"{task}.", *later * 10]))]
+            return [self._prompts[task]]
+        opening, later = self._games[task]
         return [opening, *(later[(episode + turn) % len(later)] for turn in range(self._turns - 1))]
 
     def reward(self, episode):
@@ -66,7 +75,18 @@ class Meter:
 
     def __init__(self):
         reset_peak()
-        self.seconds, self.replies, self._began = Counter(), [], CLOCK()
+        self.seconds = Counter()
+        self.replies = []
+        self.updates = 0
+        self._began = CLOCK()
+        self._stopped_at = None
+
+    def stop(self):
+        """Leave the time until `resume` out of the step. Call it outside any phase."""
+        self._stopped_at = CLOCK()
+
+    def resume(self):
+        self._began += CLOCK() - self._stopped_at
 
     @contextmanager
     def phase(self, name):
@@ -79,9 +99,9 @@ class Meter:
         row = {
             "step s": whole,
             "rollout s": self.seconds["rollout"],
-            "update s": self.seconds["update"],
-            "other s": whole - self.seconds["rollout"] - self.seconds["update"],
+            "learning s": whole - self.seconds["rollout"],
             "peak MiB": status_bytes("VmHWM") / 2**20,
+            "updates": self.updates,
             "prompt tokens": sum(len(prompt) for prompt, _ in self.replies),
             "sampled tokens": sum(len(reply) for _, reply in self.replies),
             "distinct replies": len(set(self.replies)),

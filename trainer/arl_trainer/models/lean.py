@@ -92,7 +92,7 @@ def _attention(
     if hasattr(module, "q_norm"):
         query = module.q_norm(query)
         key = module.k_norm(key)
-    cos, sin = (angles.expand(len(states), -1, -1) for angles in position_embeddings)
+    cos, sin = (angles.expand(states.shape[0], -1, -1) for angles in position_embeddings)
     rotate = partial(_Rotation.apply, kernels) if torch.is_grad_enabled() else kernels.rotate
     query = rotate(query, cos, sin).transpose(1, 2)
     key = rotate(key, cos, sin).transpose(1, 2)
@@ -115,10 +115,10 @@ def _project(kernels: Kernels, states: Tensor, weight: Tensor, bias: Tensor | No
     if bias is None:
         out = kernels.product(rows, weight.T)
     else:
-        out = bias.repeat(len(rows), 1)
+        out = bias.repeat(rows.shape[0], 1)
         kernels.add_product(out, rows, weight.T)
     # Not a view, since autograd forbids changing in place a view that a Function returns.
-    return out.resize_(*states.shape[:-1], len(weight))
+    return out.resize_(*states.shape[:-1], weight.shape[0])
 
 
 def _weight_gradient(kernels: Kernels, main_grad: Tensor | None, grad: Tensor, states: Tensor) -> Tensor | None:

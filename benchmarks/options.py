@@ -23,7 +23,7 @@ USUAL_DTYPES = [DTYPE] if DEVICE == "cuda" else list(dict.fromkeys([torch.float3
 
 
 def add_to(parser):
-    parser.addoption("--repeats", type=_repeats, default=REPEATS, help="how often each contender of the loss is timed")
+    parser.addoption("--repeats", type=_repeats, default=REPEATS, help="how often the loss and attention are timed")
     parser.addoption("--no-peers", action="store_true", help="time only our loss, its floor and eager PyTorch")
     group = parser.getgroup("loss", "a loss of your own; each option may be repeated, and every combination runs")
     group.addoption("--shape", type=_sizes, action="append", help="TOKENSxWIDTHxVOCAB, such as 4096x1024x151936")

@@ -149,7 +149,7 @@ def targets_of(name, times, peer):
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention(heads, dtype, name, report, small, repeats):
+def test_attention(heads, dtype, name, report, small, pytestconfig):
     workload = (SMALL_WORKLOADS if small else WORKLOADS)[name]
     torch.manual_seed(0)
     length = len(workload.ends())
@@ -170,7 +170,7 @@ def test_attention(heads, dtype, name, report, small, repeats):
             refusals.append({"contender": contender, "fails with": str(error).splitlines()[0][:60]})
 
     runs = ours | peers
-    samples = interleaved(runs, repeats)
+    samples = interleaved(runs, pytestconfig.getoption("repeats"))
     times = {contender: median(seconds) for contender, seconds in samples.items()}
     rows = [
         {

@@ -178,7 +178,7 @@ class _InPlace(torch.autograd.Function):
         ctx.owns_gradients = type(output[0]) is Tensor  # and not a tracer's
         return output
 
-    backward = staticmethod(_autograd_backward)  # type: ignore[assignment]
+    backward = staticmethod(_autograd_backward)
 
 
 class _WithBuffer(torch.autograd.Function):
@@ -198,7 +198,7 @@ class _WithBuffer(torch.autograd.Function):
         return output[:3]
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor, *_: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_loss: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("fused_policy_loss")
         if ctx.was_differentiated:
             raise RuntimeError("fused_policy_loss has added to weight_grad once, so it allows one backward pass.")

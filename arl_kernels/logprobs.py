@@ -121,7 +121,7 @@ def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
     logprobs = call.new_floats(*call.labels.shape)
     entropy = call.new_floats(*call.labels.shape)
     rows = call.hidden.new_empty(num_scored, dtype=torch.int64)
-    stats = call.new_floats(NUM_STATS, num_scored)
+    stats = logprobs.new_empty(NUM_STATS, num_scored)
     storage = call.hidden.new_empty(storage_size, dtype=workspace_dtype_for(call.weight.dtype))
     return logprobs, entropy, rows, stats, storage
 
@@ -198,7 +198,7 @@ class _WithBuffer(torch.autograd.Function):
         ctx.weight_grad = weight_grad
         return output
 
-    backward = staticmethod(_autograd_backward)  # type: ignore[assignment]
+    backward = staticmethod(_autograd_backward)
 
 
 @torch._disable_dynamo

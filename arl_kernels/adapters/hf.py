@@ -111,7 +111,7 @@ def policy_loss(
     def loss_of(hidden: Tensor, weight: Tensor, **options: Any) -> tuple[Tensor, ...]:
         padded = [tensor.to(weight.device) for tensor in (scored, input_ids[:, 1:], *per_token.values())]
         cu_seqlens, rows, labels, *packed = pack_actions(padded[0], hidden, *padded[1:], segments=segments)
-        packed_arguments = arguments | dict(zip(per_token, packed, strict=True))
+        packed_arguments: dict[str, Any] = arguments | dict(zip(per_token, packed, strict=True))
         loss, stats = fused_policy_loss(rows, weight, labels, cu_seqlens=cu_seqlens, **packed_arguments, **options)
         found.append(stats)
         return (loss,)

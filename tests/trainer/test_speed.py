@@ -13,6 +13,7 @@ from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.runs.speed import Capacity, speed_metrics, work_metrics
 from tests.support.records import batch_of, built, packed_alone, trajectory, turn
 from tests.support.runs import resolved
+from tests.support.tiny import save_tiny_model
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -24,6 +25,16 @@ def test_the_flops_are_those_that_torch_counts(tiny_model, lora):
         model(inputs_embeds=embedded, logits_to_keep=actions).logits.sum().backward()
     work = Work(tokens=tokens, attended_pairs=tokens**2, action_tokens=actions)  # eager attention skips no pair
     flops = training_flops(Pretrained.open(str(tiny_model)), work, lora=lora, critic=False)
+    assert flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+
+def test_only_the_experts_that_a_token_meets_count(tmp_path):
+    save_tiny_model(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager", experts_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(50)[None]).logits.sum().backward()
+    work = Work(tokens=50, attended_pairs=50**2, action_tokens=50)
+    flops = training_flops(Pretrained.open(str(tmp_path)), work, lora=False, critic=False)
     assert flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

@@ -17,11 +17,13 @@ from torch.testing import assert_close
 from arl_trainer.cli import main
 from arl_trainer.core import host_memory
 from arl_trainer.core.errors import Halt
+from arl_trainer.core.formats import Finding
 from arl_trainer.core.ranks import ALONE, Ranks
 from arl_trainer.core.snapshot import Snapshot
 from arl_trainer.learner import chunks
 from arl_trainer.learner.chunks import Chunk, load_chunks, rectangles, save_chunks, whole_chunk
 from arl_trainer.models import weight_files
+from arl_trainer.runs import guard
 from arl_trainer.runs.run import Run
 from tests.support.cases import ROOT
 from tests.support.processes import torchrun, wait_until
@@ -196,6 +198,25 @@ def test_a_crash_lets_the_write_under_way_finish(cloned, tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
+def test_a_rollback_waits_for_the_checkpoint_that_it_returns_to(cloned, unbroken, tmp_path, monkeypatch):
+    disk = threading.Event()
+
+    def collapse_once_at_step_3(history, findings, checkpoints, *_):
+        if history[-1]["step"] != 3 or findings:
+            return None
+        assert checkpoints == [0, 2]
+        assert saved(tmp_path) == [".step_000002.partial", "step_000000"]
+        threading.Timer(0.2, disk.set).start()
+        return Finding(step=3, kind="format_decay", cause="", evidence="", advice="", action="rollback", to_step=2)
+
+    before_writing(monkeypatch, lambda folder: "step_000002" in folder.name and disk.wait(PATIENCE))
+    monkeypatch.setattr(guard, "judge", collapse_once_at_step_3)
+    train(cloned, tmp_path, **SETTINGS, guard__action="rollback", guard__lr_factor=1)
+    assert json.loads((tmp_path / "guard.jsonl").read_text())["to_step"] == 2
+    assert_close(final_weights(tmp_path), final_weights(unbroken), atol=0, rtol=0)
+
+
+@pytest.mark.heavy
 def test_the_reference_is_stored_once(unbroken):
     assert reference_of(unbroken, 2).samefile(reference_of(unbroken, 4))
     index = dcp.FileSystemReader(unbroken / "checkpoints/step_000004").read_metadata()
@@ -216,7 +237,8 @@ def test_a_save_needs_neither_links_nor_spare_memory(cloned, unbroken, tmp_path,
 
 
 @pytest.mark.heavy
-def test_a_damaged_reference_is_written_again(cloned, unbroken, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("last_step", [2, 3])
+def test_a_damaged_reference_is_written_again(cloned, unbroken, tmp_path, monkeypatch, capsys, last_step):
     def damage(step):
         if step == 2:
             wait_until(reference_of(tmp_path, 1).exists, PATIENCE)
@@ -224,10 +246,10 @@ def test_a_damaged_reference_is_written_again(cloned, unbroken, tmp_path, monkey
 
     with monkeypatch.context() as patch:
         after_update(patch, damage)
-        train(cloned, tmp_path, **SETTINGS | {"run__steps": 3, "checkpoint__every": 1})
+        train(cloned, tmp_path, **SETTINGS | {"run__steps": last_step, "checkpoint__every": 1})
     assert "step_000002 shares with earlier checkpoints is damaged" in capsys.readouterr().out
     assert_close(final_weights(train(cloned, tmp_path, **SETTINGS)), final_weights(unbroken), atol=0, rtol=0)
-    assert "Resuming after step 3" in capsys.readouterr().out
+    assert f"Resuming after step {last_step}" in capsys.readouterr().out
 
 
 def stored_run(learner, folder):

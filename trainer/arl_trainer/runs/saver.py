@@ -65,13 +65,18 @@ class Saver:
         def commit() -> None:
             self._reference_is_sound = checkpoints.commit(step, self._config, inputs, linked, self._writers)
             if not self._reference_is_sound:
+                remedy = "The next checkpoint gets a new copy." if hold else "It is written again, with a new copy."
                 self._log.say(
                     f"warning: The reference that {folder} shares with earlier checkpoints is damaged on disk, so "
-                    "none of them can resume. The next checkpoint gets a new copy."
+                    f"none of them can resume. {remedy}"
                 )
 
         self._coming[checkpoints] = step
         self._last_checkpoint = self._write(folder, snapshot, commit, hold=hold)
+        if linked and not hold:  # the run is ending, so no later checkpoint would make up for a damaged reference
+            self._last_checkpoint.result()
+            if not self._reference_is_sound:
+                self.save(checkpoints, step, fill, inputs, hold=False)
 
     def export(self, folder: Path, fill: Fill, notes: Mapping[str, str], *, hold: bool) -> None:
         """The same for a model folder, which replaces any of that name. `notes` are text files to add."""

@@ -86,6 +86,11 @@ def test_a_whole_job_keeps_its_tensors_on_the_card(on_fake_gpu, cloned, tmp_path
 
 
 @pytest.mark.slow
+def test_a_checkpoint_moves_between_transformer_engines_layers_and_the_plain_ones(on_fake_gpu, tiny_model, tmp_path):
+    assert "checked" in on_fake_gpu("tests.trainer.layers_check", tiny_model, tmp_path, TORCHDYNAMO_DISABLE="1").stdout
+
+
+@pytest.mark.slow
 def test_the_fake_card_refuses_what_a_real_one_would(on_fake_gpu):
     assert "checked" in on_fake_gpu("tests.trainer.fake_gpu_check").stdout
 

@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from arl_kernels.backends.cpu_layers import kernels_for
 from arl_trainer.engines.base import Completion, Request, every_tensor
 from arl_trainer.engines.prefix_cache import PrefixCache, Run, cached_attention
+from arl_trainer.engines.sampling import Distribution, distributions, draw
 from arl_trainer.models.adapter import Adapter
 from arl_trainer.models.architecture import own_attention, tree_obstacle
 from arl_trainer.models.lean import make_lean
@@ -76,7 +77,7 @@ class BuiltinEngine:
         self._version = 0
         self._cache = PrefixCache(cache_tokens, device, kernels)
         self._computed = 0  # the slots below this hold keys and values
-        self._cumulative: dict[tuple[int, float], Tensor] = {}  # recent tips' float64 distributions, oldest first
+        self._distributions: dict[tuple[int, float], Distribution] = {}  # at recent tips, oldest first
         self._waiting: deque[Request] = deque()
         self._running: list[_Sequence] = []
         self._aborted: list[_Sequence] = []  # their slots stay in the cache, so the next pass must still fill them
@@ -91,7 +92,7 @@ class BuiltinEngine:
     def poll(self) -> dict[int, Completion]:
         self._admit()
         # The model runs only when nothing can move without it, so that each pass takes as much as possible.
-        if self._running and not any(sequence.tip in self._cumulative for sequence in self._running):
+        if self._running and not any(sequence.tip in self._distributions for sequence in self._running):
             self._forward()
         return self._sample()
 
@@ -127,7 +128,7 @@ class BuiltinEngine:
         if self._running:
             raise RuntimeError("The cache cannot be dropped while requests run.")
         self._cache.clear()
-        self._cumulative.clear()
+        self._distributions.clear()
         self._aborted.clear()
         self._computed = 0
 
@@ -159,13 +160,13 @@ class BuiltinEngine:
         self._computed = len(self._cache.tokens)
         self._aborted.clear()
 
-        distribution_bytes = 8 * logits.shape[1]
+        distribution_bytes = torch.float32.itemsize * logits.shape[1]
         room_for_old = max(0, DISTRIBUTION_BYTES // distribution_bytes - len(tips))
-        excess = max(0, len(self._cumulative) - room_for_old)
-        for stale in list(self._cumulative)[:excess]:
-            del self._cumulative[stale]
-        for (slot, temperature), row in zip(tips, logits, strict=True):
-            self._cumulative[slot, temperature] = _cumulative(row, temperature)
+        excess = max(0, len(self._distributions) - room_for_old)
+        for stale in list(self._distributions)[:excess]:
+            del self._distributions[stale]
+        temperatures = [temperature for _, temperature in tips]
+        self._distributions.update(zip(tips, distributions(logits, temperatures), strict=True))
 
     def _run_together(self, tips: list[int]) -> Tensor:
         """Compute every new slot, and return the logits at these."""
@@ -202,22 +203,17 @@ class BuiltinEngine:
 
     def _sample(self) -> dict[int, Completion]:
         """Draw one token for each sequence whose distribution is at hand."""
-        by_tip: dict[tuple[int, float], list[_Sequence]] = {}
-        for sequence in self._running:
-            if sequence.tip in self._cumulative:
-                by_tip.setdefault(sequence.tip, []).append(sequence)
-        if not by_tip:
+        ready = [sequence for sequence in self._running if sequence.tip in self._distributions]
+        if not ready:
             return {}
-        ready = [sequence for sequences in by_tip.values() for sequence in sequences]
-        uniforms = torch.tensor([sequence.chance.random() for sequence in ready], dtype=torch.float64)
-        shares = uniforms.to(self._device).split([len(sequences) for sequences in by_tip.values()])
-        draws = torch.cat([_draw(self._cumulative[tip], share) for tip, share in zip(by_tip, shares, strict=True)])
+        sources = [self._distributions[sequence.tip] for sequence in ready]
+        draws = draw(sources, [sequence.chance.random() for sequence in ready])
 
         finished = set()
-        for sequence, (token, probability) in zip(ready, draws.tolist(), strict=True):
+        for sequence, (token, probability) in zip(ready, draws, strict=True):
             if not probability > 0:
                 raise FloatingPointError("The policy's logits are not finite.")
-            sequence.tokens.append(int(token))
+            sequence.tokens.append(token)
             sequence.logprobs.append(math.log(probability))
             if sequence.finished:
                 finished.add(sequence)
@@ -229,18 +225,3 @@ class BuiltinEngine:
 
 def _add_adapter(down: Tensor, up: Tensor, scale: float, _layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     return output + linear(linear(inputs[0], down), up) * scale
-
-
-def _cumulative(logits: Tensor, temperature: float) -> Tensor:
-    """Return [V + 1] running sums of the probabilities, from 0."""
-    if temperature == 0:
-        probabilities = (torch.arange(len(logits), device=logits.device) == logits.argmax()).float()
-    else:
-        probabilities = (logits.float() / temperature).softmax(0)
-    return torch.nn.functional.pad(probabilities, (1, 0)).cumsum(0, dtype=torch.float64)
-
-
-def _draw(cumulative: Tensor, uniforms: Tensor) -> Tensor:
-    """Return [n, 2]: each draw's token and its probability."""
-    above = torch.searchsorted(cumulative, uniforms * cumulative[-1], right=True).clamp(1, len(cumulative) - 1)
-    return torch.stack([above - 1, (cumulative[above] - cumulative[above - 1]) / cumulative[-1]], dim=1)

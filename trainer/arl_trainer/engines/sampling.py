@@ -1,0 +1,58 @@
+"""Draws tokens from whole softmaxes in two stages, a block of the vocabulary and then a token within it.
+
+So no running sum passes over the whole vocabulary, and all of a step's draws share their operations.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+BLOCK_TOKENS = 256
+
+
+class Distribution(NamedTuple):
+    probabilities: Tensor  # [blocks, BLOCK_TOKENS] float32, with zeros after the vocabulary
+    running_sums: Tensor  # [blocks + 1] float64, of the blocks, from 0
+
+
+def distributions(logits: Tensor, temperatures: Sequence[float]) -> list[Distribution]:
+    """One for each row of logits [N, V]. At a temperature of 0, the largest logit takes all."""
+    divisors = torch.tensor([temperature or 1.0 for temperature in temperatures], device=logits.device)
+    probabilities = (logits / divisors[:, None]).softmax(1)
+    for row, temperature in enumerate(temperatures):
+        if temperature == 0:
+            probabilities[row] = torch.arange(logits.shape[1], device=logits.device) == logits[row].argmax()
+    if padding := -logits.shape[1] % BLOCK_TOKENS:
+        probabilities = pad(probabilities, (0, padding))
+    blocks = probabilities.unflatten(1, (-1, BLOCK_TOKENS))
+    return list(map(Distribution, blocks, _running_sums(blocks.sum(2))))
+
+
+def draw(sources: Sequence[Distribution], uniforms: Sequence[float]) -> list[tuple[int, float]]:
+    """Return the token at each distribution's quantile, and its probability. That is NaN if a logit was."""
+    block_sums = torch.stack([source.running_sums for source in sources])
+    quantiles = torch.tensor(uniforms, dtype=torch.float64, device=block_sums.device)[:, None]
+    blocks, block_shares, quantiles = _locate(block_sums, quantiles)
+    chosen = [source.probabilities[block] for source, (block,) in zip(sources, blocks.tolist(), strict=True)]
+    offsets, token_shares, _ = _locate(_running_sums(torch.stack(chosen)), quantiles)
+    tokens = blocks * BLOCK_TOKENS + offsets
+    probabilities = block_shares * token_shares
+    return list(zip(tokens.flatten().tolist(), probabilities.flatten().tolist(), strict=True))
+
+
+def _running_sums(weights: Tensor) -> Tensor:
+    return pad(weights, (1, 0)).cumsum(1, dtype=torch.float64)
+
+
+def _locate(running_sums: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return, as [N, 1], the entry that holds each quantile, its share of the total, and the quantile within it."""
+    totals = running_sums[:, -1:]
+    below_total = totals.nextafter(torch.zeros_like(totals))  # or rounding could reach an entry of no weight
+    targets = (quantiles * totals).minimum(below_total)
+    above = torch.searchsorted(running_sums, targets, right=True).clamp(1, running_sums.shape[1] - 1)
+    starts = running_sums.gather(1, above - 1)
+    weights = running_sums.gather(1, above) - starts
+    return above - 1, weights / totals, (targets - starts) / weights

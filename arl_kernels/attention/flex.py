@@ -27,7 +27,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, scale: flo
             "Pass backend='auto', or call it under torch.no_grad()."
         )
     mask = plan.table(block_mask_of)
-    out = attend_blocks(*map(_in_whole_blocks, (query, key, value)), mask, scale)
+    out = attend_blocks(_in_whole_blocks(query), _in_whole_blocks(key), _in_whole_blocks(value), mask, scale)
     return unbatched(out)[: len(plan), :, : value.shape[2]].contiguous()
 
 

@@ -109,6 +109,5 @@ def test_flex_attention_fits_a_consumer_cards_shared_memory(on_fake_gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["RTX_3090", "RTX_4090", "A100", "H100", "B200"])
 def test_flex_attention_fits_each_cards_shared_memory(on_fake_gpu, card):
-    check_shared_memory(
-        on_fake_gpu, card, [f"{dtype}:{size}" for dtype in ("float16", "float32") for size in (64, 128, 256)]
-    )
+    cases = [f"{dtype}:{size}" for dtype in ("float16", "float32") for size in (64, 128, 256)]
+    check_shared_memory(on_fake_gpu, card, [*cases, "float16:128:100"])

@@ -29,6 +29,8 @@ def summary(folder, outcomes):
         "Stages": stages,
         "Whole steps, with random weights": whole_steps,
         "The loss, forward and backward": [_throughput(record) for record in _records(folder, "throughput-*")],
+        "The learner alone": [row for record in _records(folder, "learner_alone") for row in record["rows"]],
+        "Targets of tree attention and the learner": _targets(folder, "attention*") + _targets(folder, "learner_*"),
     }
     lines = ["# arl-trainer: gpu-check", "", *_machine()]
     for title, rows in sections.items():
@@ -65,6 +67,10 @@ def _output_of(*command):
 
 def _records(folder, pattern):
     return [json.loads(path.read_bytes()) for path in sorted(folder.glob(f"{pattern}.json"))]
+
+
+def _targets(folder, pattern):
+    return [{"case": record["title"]} | one for record in _records(folder, pattern) for one in record["targets"]]
 
 
 def _first_error(log):

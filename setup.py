@@ -38,7 +38,11 @@ def cpu_library(name: str, source: str) -> Extension:
 
 
 # All are optional. Without those for a CPU, arl_kernels warns and uses torch there.
-CPU = [cpu_library("libarl_cpu", "head"), cpu_library("libarl_cpu_layers", "layers")]
+CPU = [
+    cpu_library("libarl_cpu", "head"),
+    cpu_library("libarl_cpu_layers", "layers"),
+    cpu_library("libarl_cpu_tree", "tree"),
+]
 CUDA = Extension("arl_kernels.libarl_cuda", ["csrc/row_pass.cu"], depends=["csrc/row_pass.cuh"], optional=True)
 
 

@@ -1,4 +1,4 @@
-"""The CPU backend: one flash-attention call for each tile, merged by log-sum-exp."""
+"""The CPU backend: our C++ kernel where it is faster, or else one call of torch's per tile, merged by log-sum-exp."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from arl_kernels.attention import cpu_flash
 from arl_kernels.attention.cpu_tiles import Strip, Tile, strips_of
 from arl_kernels.attention.layout import batched, unbatched, with_dense_heads
 from arl_kernels.attention.plan import TreePlan
@@ -22,6 +23,14 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, scale: float) -> Tensor:
+    kernels = cpu_flash.faster_kernels(query.dtype)
+    if kernels is None or not all(map(cpu_flash.has_own_memory, (query, key, value))):
+        return _attend_by_tiles(query, key, value, plan, scale)
+    out: Tensor = cpu_flash.Flash.apply(query, key, value, plan, scale, kernels)
+    return out
+
+
+def _attend_by_tiles(query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, scale: float) -> Tensor:
     value_size = value.shape[2]
     size = max(query.shape[2], value_size)  # latent attention has narrower values than keys, and the kernels take one
 

@@ -82,14 +82,26 @@ def kernels_for(dtype: torch.dtype) -> Kernels | None:
                 f"The model's layers run on torch's slower kernels. arl_kernels: {cpu.NOT_BUILT}", stacklevel=2
             )
         return None
+    build = selected_build_name()
+    table = table_in(_library(), build, dtype)
+    return None if table is None else Kernels(table, dtype, takes_many_rows=beats_torchs_gemm(build))
+
+
+def selected_build_name() -> str:
     selected = cpu.selected_build()
     (name,) = (name for name, build in cpu.runnable_builds().items() if build == selected)
-    symbol = f"arl_{name}_{str(dtype).removeprefix('torch.')}"
-    if not hasattr(_library(), symbol):
-        return None
-    table = ctypes.addressof(ctypes.c_char.in_dll(_library(), symbol))
-    # torch's float32 GEMM is MKL's, which uses AVX-512 only on Intel's processors. Those may also have AMX, for bf16.
-    return Kernels(table, dtype, takes_many_rows=name.startswith("avx512") and _library().arl_is_amd())
+    return name
+
+
+def table_in(library: ctypes.CDLL, build: str, dtype: torch.dtype) -> int | None:
+    """The address of a build's table of kernels, if it has one for this dtype."""
+    symbol = f"arl_{build}_{str(dtype).removeprefix('torch.')}"
+    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol)) if hasattr(library, symbol) else None
+
+
+def beats_torchs_gemm(build: str) -> bool:
+    """torch's float32 GEMM is MKL's, which uses AVX-512 only on Intel's processors. Those may also have AMX."""
+    return build.startswith("avx512") and bool(_library().arl_is_amd())
 
 
 class Paths:

@@ -4,9 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arl_kernels import plan_tree, tree_attention
+from arl_kernels.attention import cpu_flash
 from arl_kernels.attention.cpu_tiles import strips_of
 from tests.kernels.attention.forests import binary_tree, check_attention, forest, forests, group, states_for, visible
 from tests.support.reference import relative_error
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_tiles():
+    """test_cpu_flash.py covers the C++ kernel, which would take their place on some processors."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_flash, "faster_kernels", lambda _dtype: None)
+        yield
 
 
 @given(

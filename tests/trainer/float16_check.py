@@ -33,7 +33,7 @@ def first_update(ranks, model, layout, dtype, size):
 
 
 def check_update(ranks, model, layout):
-    for size in (FAINT, 1.0, 300.0):
+    for size in (FAINT, 1.0, 1000.0):
         want, exact = first_update(ranks, model, layout, "float32", size)
         got, stats = first_update(ranks, model, layout, "float16", size)
         assert relative_error(got, want) < 0.02, (size, relative_error(got, want))

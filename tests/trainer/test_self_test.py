@@ -34,7 +34,7 @@ def compare(model, only=None, **changes):
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3", "float16"), ("gemma2", "bfloat16"), ("cohere", "float32")])
 def test_sound_kernels_pass(tmp_path, family, dtype):
     model = save_tiny_model(tmp_path, family, **FAMILIES[family])
-    assert compare(model, model__dtype=dtype)[:4] == ["head_forward", "row_pass", "rescale", "segment_loss"]
+    assert compare(model, model__dtype=dtype)[:4] == ["segment_loss", "head_forward", "row_pass", "rescale"]
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"strata"}))

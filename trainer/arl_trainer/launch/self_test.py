@@ -80,8 +80,8 @@ def comparisons(config: Config, pretrained: Pretrained, device: torch.device) ->
         return torch.randn(shape, generator=source).to(device, dtype)
 
     if learner.kernels != "torch":
+        yield _loss_kernel(config.loss_at(1), normal)  # first, since the fused loss would show its faults too
         yield from _head_kernels(pretrained, config.rollout.temperature, normal)
-        yield _loss_kernel(config.loss_at(1), normal)
     assert config.rollout.max_context is not None
     takes_trees = not tree_obstacle(pretrained.config, config.rollout.max_context)
     if learner.backend == "megatron" or takes_trees:

@@ -46,6 +46,8 @@ class Optimizer:
         self._is_torch = isinstance(self._adam, torch.optim.AdamW)
         if self._is_torch:
             self._allocate_state()
+            for group in self._adam.param_groups:  # one pass over the state, where the default takes several
+                group["fused"] = True
         else:
             self._sharded.init_state_fn(self._adam, settings)
 
@@ -109,4 +111,4 @@ class Optimizer:
         for group in self._adam.param_groups:
             for master in group["params"]:
                 moments = {name: torch.zeros_like(master) for name in MOMENTS}
-                self._adam.state[master] = {"step": torch.zeros(())} | moments
+                self._adam.state[master] = {"step": master.new_zeros(())} | moments

@@ -13,6 +13,7 @@ from tests.support.processes import python
 
 @pytest.mark.heavy
 @pytest.mark.no_gpu
+@pytest.mark.slow
 def test_a_stage_is_rehearsed(tmp_path):
     python("-m", "benchmarks.gpu_check", tmp_path, "--only", "profile")
     assert "| profile | passed |" in (tmp_path / "summary.md").read_text()

@@ -151,6 +151,7 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_values_that_change_at_every_step_do_not_recompile():
     hidden, weight, labels = head_inputs(6, 16, 50)
     old, ref, advantages = -4 + 0.2 * torch.randn(3, 6)

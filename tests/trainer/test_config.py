@@ -193,6 +193,7 @@ def test_a_misspelt_recipe(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_under_torchrun_the_message_also_ends_the_launchers_report():
     result = torchrun(2, "trainer/main.py", "quickstart", "--run.stepz", "3", check=False)
     assert result.returncode != 0

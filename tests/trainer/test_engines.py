@@ -49,6 +49,7 @@ def test_vllm_keeps_the_contract(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_vllm_takes_adapters_and_leaves_the_process_group_alone_after_an_error(tiny_model):
     output = python("-m", "tests.trainer.adapter_check", tiny_model).stdout
     assert "checked" in output

@@ -213,6 +213,7 @@ main(["eval", sys.argv[1], "--weights", "latest"])
 
 @pytest.mark.megatron
 @pytest.mark.no_gpu
+@pytest.mark.slow
 def test_a_tensor_parallel_checkpoint_is_read_by_one_process(tiny_model, tmp_path):
     run = tmp_path / "run"
     layout = {"learner__backend": "megatron", "learner__tp": 2, "run__steps": 0, "sft__steps": 1, "eval__episodes": 1}

@@ -13,7 +13,7 @@ from tests.support.runs import flags, metrics, train
 pytestmark = [pytest.mark.heavy, pytest.mark.no_gpu, pytest.mark.megatron]
 
 GPU_RECIPES = [name for name in recipes() if name.startswith(("single_", "cluster_"))]
-ONE_FOR_EACH_LEARNER = ("single_24gb", "cluster_b200x16_fp8")
+IN_CI = "cluster_b200x16_fp8"
 PLAIN_FORWARD, PLAIN_BACKWARD, FP8_FORWARD, FP8_BACKWARD = [False, False], [False, True], [True, False], [True, True]
 H100_FP8 = (
     "--learner.fp8=blockwise",
@@ -45,7 +45,7 @@ def step(on_fake_gpu, scratch, recipe, *changes):
 
 @pytest.mark.parametrize(
     "recipe",
-    [name if name in ONE_FOR_EACH_LEARNER else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES],
+    [name if name == IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in GPU_RECIPES],
 )
 def test_a_recipe_takes_a_step_within_its_cards_memory_and_the_estimate(on_fake_gpu, tmp_path, recipe):
     lone_update = recipe.endswith("bf16")
@@ -102,6 +102,7 @@ def check_shared_memory(on_fake_gpu, card, cases):
         assert max(kernels.values()) <= getattr(hardware, card).shared_memory_per_block_optin, (case, kernels)
 
 
+@pytest.mark.slow
 def test_flex_attention_fits_a_consumer_cards_shared_memory(on_fake_gpu):
     check_shared_memory(on_fake_gpu, "RTX_3090", ["float16:256"])
 

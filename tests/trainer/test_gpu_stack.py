@@ -40,6 +40,7 @@ def assert_within(result, bounds):
 
 
 @pytest.mark.megatron
+@pytest.mark.slow
 def test_bf16_is_near_float32(model):
     """On a CPU, this rehearses the tests below."""
     for result in compared(model, MEGATRON, {}):

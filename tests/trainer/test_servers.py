@@ -103,6 +103,7 @@ def test_the_lag_is_fixed_and_survives_a_resume(served, cloned, tmp_path, monkey
         assert resumed[-1] == pytest.approx(history[-1], rel=1e-2, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stored_run_with_a_lag_resumes_under_the_command_that_made_it(tmp_path, monkeypatch):
     """Commit a31e06b saved it, with its own grpo and its own sft.steps. `next.json` is that commit's third step.
 

@@ -106,6 +106,7 @@ def on_two_nodes(model, folder, steps, act):
 
 
 @pytest.mark.no_gpu
+@pytest.mark.slow
 def test_two_nodes_train_together_and_one_nodes_signal_saves_both(cloned, tmp_path):
     folder = tmp_path / "run"
     on_two_nodes(cloned, folder, 3, lambda second: second.terminate())

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from arl_kernels.backends import cpu
+from arl_kernels.backends.plain import multiply_into
 from arl_kernels.backends.structs import address, int64_fields, pointer_fields
 from arl_kernels.sizes import round_up
 
@@ -143,10 +144,8 @@ class Kernels:
             assert total.shape == (left.shape[0], right.shape[1])
             assert total.dtype in (self.dtype, torch.float32)
             self._multiply(total, left, right, adds=True)
-        elif total.dtype == left.dtype:
-            total.addmm_(left, right)
         else:
-            total += left @ right
+            multiply_into(total, left, right, add=True)
 
     def attend(self, paths: Paths, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """Attend from each token to its path.

@@ -18,7 +18,7 @@ from arl_trainer.core.ranks import Ranks
 from arl_trainer.core.records import LossInputs
 from arl_trainer.launch import heap, preflight
 from arl_trainer.learner.packing import pack
-from arl_trainer.models.flops import training_flops
+from arl_trainer.models.flops import flop_counter
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.runs.speed import peak_flops
 from arl_trainer.training.building import build_learner
@@ -58,16 +58,16 @@ def measure(ranks, model, work, settings):
     peaks = {name: peak_bytes(one) for name, one in updates.items()}  # it is also the warm-up
     rounds = [{name: seconds(one) for name, one in updates.items()} for _ in range(REPEATS)]
 
+    flops_of = flop_counter(pretrained, lora=False, critic=False)
+    peak = peak_flops(ranks.device)
     figures = {}
     for name, minibatch in minibatches.items():
         taken = median(times[name] for times in rounds)
-        flops = training_flops(pretrained, minibatch.work, lora=False, critic=False)
-        peak = peak_flops(ranks.device)
         figures[name] = {
             "tokens": minibatch.work.tokens,
             "ms": 1e3 * taken,
             "tokens/s": minibatch.work.tokens / taken,
-            "MFU": flops / taken / peak if peak else None,
+            "MFU": flops_of(minibatch.work) / taken / peak if peak else None,
             "peak MiB": peaks[name] / 2**20,
         }
     return figures

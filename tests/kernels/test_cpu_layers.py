@@ -24,18 +24,25 @@ def real_or_emulated_bfloat16():
     return pytest.param(("emulated", torch.bfloat16), marks=pytest.mark.heavy)
 
 
-@pytest.fixture(
-    scope="module", params=[*((name, torch.float32) for name in BUILDS), real_or_emulated_bfloat16()], ids=str
-)
-def kernels(request, tmp_path_factory):
-    name, dtype = request.param
-    library = cpu_layers.LIBRARY
+EACH_BUILD = [*((name, torch.float32) for name in BUILDS), real_or_emulated_bfloat16()]
+
+
+def table_of(name, dtype, library, source, tmp_path_factory):
+    """The address of a build's kernels. The emulated one is compiled here, from this file of csrc/."""
     if name == "emulated":  # the same layout, with its instructions spelled out in plain arithmetic
         library = tmp_path_factory.mktemp("csrc") / "emulated.so"
         flags = ["-O1", "-std=c++17", "-shared", "-fPIC", "-Wno-psabi", "-DLANES=16", "-DPAIRS", "-DBUILD=arl_emulated"]
-        subprocess.run(["c++", *flags, ROOT / "csrc" / "layers_simd.cpp", "-o", library], check=True)
-    table = ctypes.c_char.in_dll(ctypes.CDLL(library), f"arl_{name}_{str(dtype).removeprefix('torch.')}")
-    return cpu_layers.Kernels(ctypes.addressof(table), dtype, takes_many_rows=True)
+        subprocess.run(["c++", *flags, ROOT / "csrc" / source, "-o", library], check=True)
+    table = cpu_layers.table_in(ctypes.CDLL(library), name, dtype)
+    assert table is not None
+    return table
+
+
+@pytest.fixture(scope="module", params=EACH_BUILD, ids=str)
+def kernels(request, tmp_path_factory):
+    name, dtype = request.param
+    table = table_of(name, dtype, cpu_layers.LIBRARY, "layers_simd.cpp", tmp_path_factory)
+    return cpu_layers.Kernels(table, dtype, takes_many_rows=True)
 
 
 @pytest.fixture(autouse=True)

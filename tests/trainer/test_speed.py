@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from arl_trainer.core.records import Work
 from arl_trainer.core.tokens import TokenTree
 from arl_trainer.learner.packing import Layout
-from arl_trainer.models.flops import training_flops
+from arl_trainer.models.flops import flop_counter
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.runs.speed import Capacity, speed_metrics, work_metrics
 from tests.support.records import batch_of, built, packed_alone, trajectory, turn
@@ -24,7 +24,7 @@ def test_the_flops_are_those_that_torch_counts(tiny_model, lora):
     with FlopCounterMode(display=False) as counter:
         model(inputs_embeds=embedded, logits_to_keep=actions).logits.sum().backward()
     work = Work(tokens=tokens, attended_pairs=tokens**2, action_tokens=actions)  # eager attention skips no pair
-    flops = training_flops(Pretrained.open(str(tiny_model)), work, lora=lora, critic=False)
+    flops = flop_counter(Pretrained.open(str(tiny_model)), lora=lora, critic=False)(work)
     assert flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
@@ -34,7 +34,7 @@ def test_only_the_experts_that_a_token_meets_count(tmp_path):
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(50)[None]).logits.sum().backward()
     work = Work(tokens=50, attended_pairs=50**2, action_tokens=50)
-    flops = training_flops(Pretrained.open(str(tmp_path)), work, lora=False, critic=False)
+    flops = flop_counter(Pretrained.open(str(tmp_path)), lora=False, critic=False)(work)
     assert flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

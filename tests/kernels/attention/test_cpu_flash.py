@@ -1,8 +1,5 @@
 """Each build of the kernels in csrc/tree.h, against float64, whether or not this processor would pick it."""
 
-import ctypes
-import subprocess
-
 import pytest
 import torch
 from hypothesis import given
@@ -16,26 +13,17 @@ from arl_kernels.attention import cpu_flash
 from arl_kernels.attention.cpu_flash import faster_kernels
 from arl_kernels.backends import cpu_layers
 from tests.kernels.attention.forests import binary_tree, check_attention, forest, forests, group, states_for, visible
-from tests.kernels.test_cpu_layers import BUILDS, real_or_emulated_bfloat16
-from tests.support.cases import ROOT
+from tests.kernels.test_cpu_layers import BUILDS, EACH_BUILD, table_of
 from tests.support.reference import relative_error
 
 ENDS = forest((70, (67,), (3, binary_tree(3)), (40,)), (1,), (9,))
 
 
-@pytest.fixture(
-    scope="module", params=[*((name, torch.float32) for name in BUILDS), real_or_emulated_bfloat16()], ids=str
-)
+@pytest.fixture(scope="module", params=EACH_BUILD, ids=str)
 def dtype(request, tmp_path_factory):
     """Makes tree_attention run one build, and returns the dtype that it takes."""
     name, dtype = request.param
-    library = cpu_flash.LIBRARY
-    if name == "emulated":  # the same layout, with its instructions spelled out in plain arithmetic
-        library = tmp_path_factory.mktemp("csrc") / "emulated.so"
-        flags = ["-O1", "-std=c++17", "-shared", "-fPIC", "-Wno-psabi", "-DLANES=16", "-DPAIRS", "-DBUILD=arl_emulated"]
-        subprocess.run(["c++", *flags, ROOT / "csrc" / "tree_simd.cpp", "-o", library], check=True)
-    kernels = cpu_layers.table_in(ctypes.CDLL(library), name, dtype)
-    assert kernels is not None
+    kernels = table_of(name, dtype, cpu_flash.LIBRARY, "tree_simd.cpp", tmp_path_factory)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_flash, "faster_kernels", {dtype: kernels}.get)
         yield dtype

@@ -83,8 +83,7 @@ def comparisons(config: Config, pretrained: Pretrained, device: torch.device) ->
         yield _loss_kernel(config.loss_at(1), normal)  # first, since the fused loss would show its faults too
         yield from _head_kernels(pretrained, config.rollout.temperature, normal)
     assert config.rollout.max_context is not None
-    takes_trees = not tree_obstacle(pretrained.config, config.rollout.max_context)
-    if learner.backend == "megatron" or takes_trees:
+    if not tree_obstacle(pretrained.config, config.rollout.max_context):
         yield _attention_kernel(learner, pretrained, normal)
     if learner.liger:
         yield from _liger_kernels(learner, pretrained, normal)

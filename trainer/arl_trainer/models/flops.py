@@ -1,5 +1,7 @@
 """The floating-point operations of training a model, counted as for model FLOPs utilisation (MFU)."""
 
+from collections.abc import Callable
+
 from arl_trainer.core.records import Work
 from arl_trainer.models.pretrained import Pretrained
 
@@ -8,16 +10,20 @@ FROZEN = 4  # the same, with no gradient for the weight
 ATTENTION = 12  # for a query, a key and an entry of a head: two multiply-adds forward, and four backward
 
 
-def training_flops(pretrained: Pretrained, work: Work, *, lora: bool, critic: bool) -> int:
-    """Of the layers' products, attention and the head. Recomputation does not count."""
+def flop_counter(pretrained: Pretrained, *, lora: bool, critic: bool) -> Callable[[Work], int]:
+    """It counts the layers' products, attention and the head. Recomputation does not count."""
     model = pretrained.config
-    for_each_weight = FROZEN if lora else TRAINED
-    products = for_each_weight * _weights_for_a_token(pretrained) * work.tokens
-    head_entries = model.num_hidden_layers * model.num_attention_heads * pretrained.head_dim
-    attention = ATTENTION * head_entries * work.attended_pairs
-    head = for_each_weight * model.vocab_size * model.hidden_size * work.action_tokens
     networks = 2 if critic else 1
-    return int(networks * (products + attention) + head)
+    for_each_weight = FROZEN if lora else TRAINED
+    head_entries = model.num_hidden_layers * model.num_attention_heads * pretrained.head_dim
+    for_a_token = networks * for_each_weight * _weights_for_a_token(pretrained)
+    for_a_pair = networks * ATTENTION * head_entries
+    for_an_action = for_each_weight * model.vocab_size * model.hidden_size
+
+    def flops_of(work: Work) -> int:
+        return int(for_a_token * work.tokens + for_a_pair * work.attended_pairs + for_an_action * work.action_tokens)
+
+    return flops_of
 
 
 def _weights_for_a_token(pretrained: Pretrained) -> int:

@@ -20,7 +20,7 @@ from arl_trainer.engines.base import Engine
 from arl_trainer.env_pool.pool import EnvPool, Limits
 from arl_trainer.learner.learner import Learner
 from arl_trainer.learner.network import Network
-from arl_trainer.models.flops import training_flops
+from arl_trainer.models.flops import flop_counter
 from arl_trainer.models.pretrained import Pretrained
 from arl_trainer.rollout.chat import Chat
 from arl_trainer.rollout.runner import Runner
@@ -132,7 +132,7 @@ def capacity_of(config: Config, pretrained: Pretrained, ranks: Ranks, engine: En
         engine_gpus = ranks.agreed(partial(count_gpus, config.rollout.urls))
     has_lora = config.learner.lora_rank > 0
     return Capacity(
-        flops_of=partial(training_flops, pretrained, lora=has_lora, critic=config.algorithm.needs_critic),
+        flops_of=flop_counter(pretrained, lora=has_lora, critic=config.algorithm.needs_critic),
         peak_flops=peak_flops(ranks.device),
         learner_gpus=ranks.size,
         engine_gpus=engine_gpus,

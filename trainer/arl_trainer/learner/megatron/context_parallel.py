@@ -13,6 +13,7 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from arl_trainer.learner.head import select_rows
 from arl_trainer.learner.packing import MicroBatch
 
 
@@ -45,7 +46,7 @@ def to_turns(batch: MicroBatch, hidden: Tensor, group: ProcessGroup) -> tuple[Mi
     outgoing = [rows[rows // run_length == group.rank()] % run_length for rows in needed_rows]
     own_rows = needed_rows[group.rank()]
     incoming_counts = torch.bincount(own_rows // run_length, minlength=ranks).tolist()
-    sent = hidden.index_select(0, torch.cat(outgoing).to(hidden.device, non_blocking=True))
+    sent = select_rows(hidden, torch.cat(outgoing))
     received: Tensor = all_to_all(group, sent, incoming_counts, [len(rows) for rows in outgoing])
 
     share = shares[group.rank()]

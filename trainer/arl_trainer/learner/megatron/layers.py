@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import layers as megatron_layers
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from arl_kernels.backends.plain import multiply_into
 from arl_trainer.learner.megatron.attention import TreeAttention
 
 
@@ -36,12 +37,7 @@ def fuse_gradient_accumulation_without_apex() -> None:
 
 
 def _add_weight_gradient(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-    if inputs.dtype == torch.float32:
-        main_grad.addmm_(grad_output.T, inputs)
-    elif inputs.is_cuda:
-        torch.addmm(main_grad, grad_output.T, inputs, out_dtype=torch.float32, out=main_grad)
-    else:  # torch has no CPU kernel from 16 bits to float32
-        main_grad += grad_output.T @ inputs
+    multiply_into(main_grad, grad_output.T, inputs, add=True)
 
 
 def torch_layers(transformer: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from arl_trainer.config.sections import NetworkConfig
 from arl_trainer.core.errors import UsageError
-from arl_trainer.models.architecture import sliding_window
+from arl_trainer.models.architecture import tree_obstacle
 from arl_trainer.models.pretrained import Pretrained
 
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -103,9 +103,8 @@ def _unsupported_feature(pretrained: Pretrained, max_context: int) -> str | None
         return f"its activation is {model.hidden_act}, and not silu"
     if model.model_type != "qwen2" and (model.attention_bias or getattr(model, "mlp_bias", False)):
         return "its linear layers have biases"
-    window = sliding_window(model)
-    if window and window < max_context:
-        return f"it has a sliding window of {window} tokens, which is less than rollout.max_context"
+    if obstacle := tree_obstacle(model, max_context):
+        return f"it {obstacle}"
     rope = model.rope_parameters
     if not _is_supported_rope(rope):
         return f"its RoPE scaling is {rope}, and not the default or Llama 3's"
